@@ -1,0 +1,1 @@
+"""Prefect flows: the chains, each written once, whichever orchestrator runs it."""

@@ -1,0 +1,30 @@
+"""Does this machine, with this software, still train to the same bits? If not, where did it first go wrong?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trainprint.errors import TrainprintError
+
+if TYPE_CHECKING:
+    from trainprint.checks.comparison import compare
+    from trainprint.fingerprint.digest import digest
+    from trainprint.metrics.collector import MetricCollector
+    from trainprint.recording import record
+
+__version__ = "0.1.0"
+__all__ = ["MetricCollector", "TrainprintError", "compare", "digest", "record"]
+
+# Loaded on first use, so that the command line starts without torch.
+_HOMES = {
+    "MetricCollector": "trainprint.metrics.collector",
+    "compare": "trainprint.checks.comparison",
+    "digest": "trainprint.fingerprint.digest",
+    "record": "trainprint.recording",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainprint' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    return value

@@ -1,0 +1,100 @@
+# PYTHON_ARGCOMPLETE_OK
+"""The entry point: parses the command line, runs one handler, and turns errors into exit codes."""
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from trainprint import __version__
+from trainprint.cli.output import print_json
+from trainprint.errors import TrainprintError, UsageError
+from trainprint.offline import switch_off_telemetry
+
+# Each has `register(commands)`, and imports what is slow only inside its handlers, which keeps --help quick.
+_COMMAND_MODULES: list[str] = []
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\nSee '{self.prog} --help'.")
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, raised so that it unwinds and cleans up as Ctrl-C does."""
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="trainprint",
+        description="Does this machine, with this software, still train to the same bits?",
+        epilog="Exit codes: 0 pass, 1 fail, 2 bad usage or input, 3 no verdict could be reached.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"trainprint {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in _COMMAND_MODULES:
+        import_module(f"trainprint.cli.{module}").register(commands)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    switch_off_telemetry()
+    words = list(argv)
+    split = words.index("--") if "--" in words else len(words)
+    own, script = words[:split], words[split + 1 :]
+    try:
+        args = _parse(own, script if split < len(words) else None)
+        code: int = args.handler(args)
+    except TrainprintError as error:
+        return _fail(str(error), error.exit_code, as_json="--json" in own)
+    except KeyboardInterrupt as interrupt:
+        number = signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT
+        return _fail("interrupted", 128 + number, as_json="--json" in own)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        traceback.print_exc()
+        return _fail(f"internal error: {error!r}", 3, as_json="--json" in own)
+    return code
+
+
+def entry_point() -> NoReturn:
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(build_parser())
+    signal.signal(signal.SIGTERM, _raise_terminated)
+    sys.exit(main(sys.argv[1:]))
+
+
+def _parse(words: list[str], script: list[str] | None) -> argparse.Namespace:
+    """Lets overrides stand before, between and after flags, which argparse's sub-commands do not."""
+    parser = build_parser()
+    args, rest = parser.parse_known_args(words)
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.overrides += rest
+    if script is not None:
+        if not hasattr(args, "script"):
+            parser.error("this command takes no '-- COMMAND'")
+        if not script:
+            parser.error("no command follows '--'")
+        args.script = script
+    return args
+
+
+def _fail(message: str, code: int, *, as_json: bool) -> int:
+    print(f"trainprint: {message}", file=sys.stderr)
+    if as_json:
+        print_json({"error": message, "exit_code": code})
+    return code
+
+
+def _raise_terminated(*_: object) -> NoReturn:
+    raise _Terminated

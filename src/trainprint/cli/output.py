@@ -1,0 +1,64 @@
+"""What all commands share: the common flags, and one result as JSON or for people."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Handler = Callable[[argparse.Namespace], int]
+SCHEMA = 1
+
+
+def add_command(commands: Commands, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
+    """A command with the flags that every command takes. Its handler returns the exit code."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("--store", help="a folder or s3:// URL (default: $TRAINPRINT_STORE, else ./trainprint-store)")
+    parser.add_argument("--json", action="store_true", help="print one JSON document on stdout, all else on stderr")
+    parser.set_defaults(handler=handler)
+    return parser
+
+
+def add_group(commands: Commands, name: str, summary: str) -> Commands:
+    """A command that only holds sub-commands."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    return parser.add_subparsers(metavar="COMMAND", required=True)
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A console on which users' text stays text: no markup, no emoji codes."""
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else 200
+    return Console(file=stream, markup=False, emoji=False, highlight=False, width=width)
+
+
+def emit(args: argparse.Namespace, document: dict[str, Any] | list[Any], show: Callable[["Console"], None]) -> None:
+    """Prints a command's result: `document` under --json, else whatever `show` draws."""
+    if args.json:
+        print_json(document)
+    else:
+        show(console())
+
+
+def print_json(document: dict[str, Any] | list[Any]) -> None:
+    if isinstance(document, dict):
+        document = {"schema": SCHEMA, **document}
+    print(json.dumps(_without_nonfinite(document), indent=2, allow_nan=False), flush=True)
+
+
+def _without_nonfinite(value: Any) -> Any:
+    """JSON has no NaN or infinity, and strict parsers refuse Python's spelling of them."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: _without_nonfinite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nonfinite(item) for item in value]
+    return value

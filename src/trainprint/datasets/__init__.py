@@ -1,0 +1,1 @@
+"""Users' data files, read into tables that workloads train on."""

@@ -1,0 +1,1 @@
+"""Where a workload runs: starting, watching and ending its processes."""

@@ -1,0 +1,1 @@
+"""Digests of tensors, traces of trainings, and where two traces part."""

@@ -1,0 +1,1 @@
+"""Verdicts for people: the terminal and the HTML page."""

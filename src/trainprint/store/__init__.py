@@ -1,0 +1,1 @@
+"""The folder of Parquet files that holds runs, traces, baselines and checks."""

@@ -1,0 +1,1 @@
+"""SuperBench's result files, rules and commands."""
