@@ -1,6 +1,8 @@
 """What a workload gives the training loop: a model, samples and a loss."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,6 +10,9 @@ import pyarrow as pa
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import nn
+
+from trainprint.datasets.prepared import describe, select_split
+from trainprint.workloads.portable import Stream
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,14 @@ class Dataset:
     evaluation: Samples | None = None
     shuffle: bool = False
 
+    @classmethod
+    def from_table(cls, prepared: pa.Table | None, read_split: Callable[[pa.Table], Samples]) -> "Dataset":
+        """The user's data, shuffled for each epoch."""
+        assert prepared is not None, "the workload's YAML file must say what it `reads`"
+        train, evaluation = select_split(prepared, "train"), select_split(prepared, "eval")
+        held_out = read_split(evaluation) if evaluation.num_rows else None
+        return cls(describe(prepared).name, read_split(train), held_out, shuffle=True)
+
 
 class Workload(BaseModel, ABC):
     """A model with its data and loss. The fields are the options in its YAML file."""
@@ -54,7 +67,22 @@ class Workload(BaseModel, ABC):
 
     def initialize(self, model: nn.Module, seed: int) -> None:
         """Sets the initial weights, to the same bits on every platform."""
-        raise NotImplementedError
+        for name, parameter in model.named_parameters():
+            owner, _, role = name.rpartition(".")
+            module = model.get_submodule(owner)
+            if "bias" in role:
+                nn.init.zeros_(parameter)
+            elif "Norm" in type(module).__name__:
+                nn.init.ones_(parameter)
+            else:
+                Stream(seed, "weight", name).fill_uniform(parameter, self.initial_deviation(name, parameter))
+        for module in model.modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
+                nn.init.zeros_(module.weight[module.padding_idx])
+
+    def initial_deviation(self, name: str, parameter: torch.Tensor) -> float:
+        """For a weight that is neither a bias nor a norm's scale. By default, one over the root of its fan-in."""
+        return 1 / math.sqrt(max(1, math.prod(parameter.shape[1:])))
 
     @abstractmethod
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer: ...

@@ -1,0 +1,159 @@
+"""Reads TSV, CSV, JSON Lines and Parquet into one shape: rows of text cells that know their line."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainprint.datasets.files import MAX_FILE_BYTES, bad_line, decode, read_bytes
+from trainprint.errors import UsageError
+
+MAX_COLUMNS = 1_000
+MAX_ROWS = 10_000_000
+
+# On a tie the earlier one wins: sentences hold commas more often than they hold tabs.
+_DELIMITERS = "\t;|,"
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+@dataclass(frozen=True)
+class Grid:
+    path: Path
+    rows: list[Row]
+    names: list[str] | None = None
+    """The columns' names, where the format holds them apart from the rows."""
+    delimiter: str | None = None
+    unit: str = "line"
+
+    def error(self, row: Row, cause: str) -> UsageError:
+        return bad_line(self.path, row.line, cause, self.unit)
+
+
+def read_grid(path: Path) -> Grid:
+    """The format is told from the content first, since files are often misnamed."""
+    raw = read_bytes(path)
+    if raw.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+        grid = _read_parquet(path, raw)
+    else:
+        text = decode(path, raw)
+        is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*+\[?\s*+\{\s*+"', text)
+        grid = _read_json(path, text) if is_json else _read_delimited(path, text)
+    if not grid.rows:
+        raise UsageError(f"{path} has no rows.")
+    _require_size(path, len(grid.rows), max(len(row.cells) for row in grid.rows))
+    return grid
+
+
+def _require_size(path: Path, rows: int, columns: int) -> None:
+    if rows > MAX_ROWS:
+        raise UsageError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit. Use a part of it.")
+    if columns > MAX_COLUMNS:
+        raise UsageError(f"{path} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
+
+
+def _read_delimited(path: Path, text: str) -> Grid:
+    if declared := re.match(r'"?sep=(.)"?\n', text):
+        delimiter, text = declared[1], text[declared.end() - 1 :]
+    else:
+        delimiter = max(_DELIMITERS, key=lambda candidate: _regularity(text[: 2**20], candidate))
+    return Grid(path, list(islice(_split_rows(text, delimiter), MAX_ROWS + 1)), delimiter=delimiter)
+
+
+def _regularity(text: str, delimiter: str) -> float:
+    """The share of the first rows that this delimiter cuts into the same number of cells, two or more."""
+    widths = Counter(len(row.cells) for row in islice(_split_rows(text, delimiter), 200))
+    return max((count / widths.total() for width, count in widths.items() if width > 1), default=0.0)
+
+
+def _split_rows(text: str, delimiter: str) -> Iterator[Row]:
+    """Rows without their trailing empty cells; blank rows are left out.
+
+    The csv module either honours every opening quote, so that a stray one swallows the rows after it, or none.
+    Here a cell is quoted only if its closing quote ends it, and any other quote is text.
+    """
+    mark = re.escape(delimiter)
+    cell_pattern = re.compile(rf'(?: *+"((?:[^"]++|"")*+)" *+|([^{mark}\n]*+))({mark}|\n|\Z)')
+    line, first_line, cells = 1, 1, []
+    for match in cell_pattern.finditer(text):
+        quoted, plain, end = match.groups()
+        if quoted is not None:
+            line += quoted.count("\n")
+            plain = quoted.replace('""', '"')
+        cells.append(plain.strip())
+        if end != delimiter:
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield Row(first_line, cells)
+            line += 1
+            first_line, cells = line, []
+
+
+def _read_json(path: Path, text: str) -> Grid:
+    columns: dict[str, int] = {}
+    rows = []
+    for line, record in islice(_json_records(path, text), MAX_ROWS + 1):
+        if not isinstance(record, dict):
+            raise bad_line(path, line, 'expected an object, such as {"sentence": "...", "label": 1}.')
+        cells = {columns.setdefault(key, len(columns)): _as_cell(value) for key, value in record.items()}
+        _require_size(path, len(rows), len(columns))
+        rows.append(Row(line, [cells.get(column, "") for column in range(len(columns))]))
+    return Grid(path, rows, names=list(columns))
+
+
+def _json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each value with its first line, from JSON Lines or from one array."""
+    decoder = json.JSONDecoder()
+    between = re.compile(r"[\s,]*")
+    position, line, counted = 0, 1, 0
+    if opening := re.match(r"\s*+\[(?=\s*+[{\]])", text):
+        position, text = opening.end(), text.rstrip()
+        if not text.endswith("]"):
+            raise bad_line(path, text.count("\n") + 1, "the JSON array is not closed. Is the file cut short?")
+        text = text[:-1]
+    while (gap := between.match(text, position)) and gap.end() < len(text):
+        line += text.count("\n", counted, gap.end())
+        counted = gap.end()
+        try:
+            record, position = decoder.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            raise bad_line(path, line, f"not valid JSON ({error}).") from error
+        except (RecursionError, ValueError) as error:
+            raise bad_line(path, line, "the JSON is nested too deeply, or holds too long a number.") from error
+        yield line, record
+
+
+def _read_parquet(path: Path, raw: bytes) -> Grid:
+    try:
+        file = pq.ParquetFile(pa.BufferReader(raw))
+        _require_size(path, file.metadata.num_rows, len(file.schema_arrow))
+        unpacked = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+        if unpacked > MAX_FILE_BYTES:
+            raise UsageError(f"{path} unpacks to {unpacked:,} bytes; the limit is {MAX_FILE_BYTES:,}.")
+        table = file.read()
+        columns = [[_as_cell(value) for value in column.to_pylist()] for column in table.columns]
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is not a readable Parquet file: {error}") from error
+    rows = [Row(number, list(cells)) for number, cells in enumerate(zip(*columns, strict=True), start=1)]
+    return Grid(path, rows, names=table.column_names, unit="row")
+
+
+def _as_cell(value: Any) -> str:
+    """Lists and objects are neither a sentence nor a label, so they count as empty."""
+    if value is None or isinstance(value, list | dict):
+        return ""
+    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()

@@ -1,0 +1,141 @@
+"""Checkpoints from which a training goes on to the same bits.
+
+A checkpoint is a `torch.save` file followed by its SHA-256. It is only ever loaded with `weights_only`.
+"""
+
+import hashlib
+import os
+import pickle
+import random
+import uuid
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainprint.errors import StoreError, UsageError
+
+FORMAT = 1
+_CHECKSUM_MARK = b"trainprint-sha256:"
+_TRAILER_BYTES = len(_CHECKSUM_MARK) + 64
+
+
+def save_checkpoint(
+    path: Path,
+    *,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    step: int,
+    extra: dict[str, Any],
+) -> None:
+    """`extra` may hold tensors and plain Python values. The generator states are those of this process."""
+    state = {
+        "format": FORMAT,
+        "step": step,
+        "extra": extra,
+        "model": model.state_dict(),
+        "optimizer_class": type(optimizer).__name__,
+        "optimizer": optimizer.state_dict(),
+        "scaler": scaler.state_dict(),
+        "generators": _generator_states(_device_of(model)),
+    }
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("w+b") as file:
+                torch.save(state, file)
+                file.write(_trailer(file, file.tell()))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:
+        raise StoreError(f"Cannot write the checkpoint {path}: {error}") from error
+
+
+def resume(
+    path: Path, *, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
+) -> tuple[int, dict[str, Any]]:
+    """Restores everything, the generators too, and returns the saved `step` and `extra`."""
+    state = _read(path)
+    if state["optimizer_class"] != type(optimizer).__name__:
+        raise UsageError(f"The checkpoint {path} is for {state['optimizer_class']}, not {type(optimizer).__name__}.")
+    if bool(state["scaler"]) != scaler.is_enabled():
+        raise UsageError(f"The checkpoint {path} was saved in another precision: only fp16 scales its loss.")
+    _load_model(path, state["model"], model)
+    try:
+        optimizer.load_state_dict(state["optimizer"])
+    except ValueError as error:
+        raise UsageError(f"The checkpoint {path} does not fit this optimizer: {error}.") from error
+    scaler.load_state_dict(state["scaler"])
+    _restore_generators(state["generators"], _device_of(model))
+    return state["step"], state["extra"]
+
+
+def load_weights(path: Path, model: nn.Module) -> None:
+    _load_model(path, _read(path)["model"], model)
+
+
+def _trailer(file: BinaryIO, length: int) -> bytes:
+    """The trailer for the file's first `length` bytes, after which the file is left."""
+    file.seek(0)
+    digest = hashlib.sha256()
+    while block := file.read(min(2**20, length - file.tell())):
+        digest.update(block)
+    return _CHECKSUM_MARK + digest.hexdigest().encode()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            length = file.seek(max(0, path.stat().st_size - _TRAILER_BYTES))
+            trailer = file.read(_TRAILER_BYTES)
+            if not trailer.startswith(_CHECKSUM_MARK):
+                raise UsageError(f"{path} is cut short, or is not a trainprint checkpoint: it has no checksum.")
+            if trailer != _trailer(file, length):
+                raise UsageError(f"The checkpoint {path} is damaged: it fails its checksum.")
+            file.seek(0)
+            state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise UsageError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise UsageError(f"The checkpoint {path} holds something other than tensors and plain values.") from error
+    if not isinstance(state, dict) or state.get("format") != FORMAT:
+        raise UsageError(f"The checkpoint {path} is in a format that this version cannot read. Upgrade trainprint.")
+    return state
+
+
+def _load_model(path: Path, saved: dict[str, torch.Tensor], model: nn.Module) -> None:
+    shapes = [{name: list(tensor.shape) for name, tensor in side.items()} for side in (saved, model.state_dict())]
+    for name in shapes[1] | shapes[0]:
+        there, here = (side.get(name, "absent") for side in shapes)
+        if there != here:
+            raise UsageError(f"The checkpoint {path} is of another model: {name} is {there} there, and {here} here.")
+    model.load_state_dict(saved)
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def _generator_states(device: torch.device) -> dict[str, Any]:
+    kind, key, *rest = np.random.get_state()
+    states = {"python": random.getstate(), "numpy": (kind, np.asarray(key).tolist(), *rest)}
+    if device.type != "cpu":
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return states | {"cpu": torch.get_rng_state()}
+
+
+def _restore_generators(states: dict[str, Any], device: torch.device) -> None:
+    if device.type not in states:
+        raise UsageError(f"The checkpoint was not saved on a {device.type} device, so it cannot be resumed on one.")
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["cpu"])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[device.type], device)

@@ -1,0 +1,102 @@
+"""Chooses the device to train on, and says which one it is."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from trainprint.errors import DeviceUnusableError, UsageError
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+_NVIDIA, _AMD, _INTEL = "0x10de", "0x1002", "0x8086"
+_DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"
+_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+def select_device(setting: str, local_rank: int = 0) -> torch.device:
+    """The device, tried once and made current. With no index in `setting`, each rank takes its own."""
+    parts = re.fullmatch(r"([a-z_]+)(?::(\d{1,4}))?", setting)
+    if parts is None or (parts[1] == "auto" and parts[2]):
+        raise UsageError(f"device={setting} is not a device. Use auto, cpu, cuda or cuda:N.")
+    kind, index = parts[1], local_rank if parts[2] is None else int(parts[2])
+    if kind == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not torch.accelerator.is_available():
+        if kind in ("auto", "cuda", accelerator and accelerator.type):
+            _require_no_stranded_card(accelerator)
+        if kind == "auto":
+            return torch.device("cpu")
+        raise UsageError(f"device={setting}, but torch {torch.__version__} finds no accelerator here. Use device=cpu.")
+    if kind not in ("auto", accelerator.type):
+        raise UsageError(f"device={setting}, but the accelerator here is {accelerator.type}.")
+    count = torch.accelerator.device_count()
+    if index >= count:
+        raise UsageError(f"There is no {accelerator.type}:{index}: torch finds {count} here, numbered from 0.")
+    device = torch.device(accelerator.type, index)
+    try:
+        torch.accelerator.set_device_index(index)
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        raise DeviceUnusableError(f"{device} is installed, but cannot be used: {error}") from error
+    return device
+
+
+def describe_device(device: torch.device) -> dict[str, str | None]:
+    if device.type == "cpu":
+        return {"name": "cpu", "model": _cpu_model(), "uuid": None, "pci": None}
+    read_properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    properties = read_properties(device) if read_properties else None
+    uuid = getattr(properties, "uuid", None)
+    address = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    return {
+        "name": str(device),
+        "model": getattr(properties, "name", None),
+        "uuid": None if uuid is None else str(uuid),
+        "pci": None if None in address else "{:04x}:{:02x}:{:02x}.0".format(*address),
+    }
+
+
+def _require_no_stranded_card(accelerator: torch.device | None) -> None:
+    """A card on the bus that torch cannot reach is a broken node, which a pass on the CPU would hide."""
+    if any(os.environ.get(variable) in ("", "-1") for variable in _VISIBILITY_VARIABLES):
+        return
+    if cards := _cards_on_bus(accelerator):
+        cause = (
+            f"torch {torch.__version__} is built for the CPU alone"
+            if accelerator is None
+            else "torch cannot reach it: check the driver, and that this job or container was given the card"
+        )
+        raise DeviceUnusableError(
+            f"An accelerator is installed (PCI {', '.join(cards)}), but {cause}. To check the CPU, set device=cpu."
+        )
+
+
+def _cards_on_bus(accelerator: torch.device | None) -> list[str]:
+    # Most laptops have AMD or Intel graphics, which count only where torch was built to use them.
+    vendors = {_NVIDIA}
+    if torch.version.hip:
+        vendors.add(_AMD)
+    if accelerator is not None and accelerator.type == "xpu":
+        vendors.add(_INTEL)
+    cards = []
+    for folder in sorted(PCI_DEVICES.glob("*")):
+        try:
+            vendor, kind = ((folder / name).read_text().strip() for name in ("vendor", "class"))
+        except OSError:
+            continue
+        is_gpu = kind.startswith(_DISPLAY_CLASS) and vendor in vendors
+        if is_gpu or (kind.startswith(_ACCELERATOR_CLASS) and vendor in (_NVIDIA, _AMD)):
+            cards.append(folder.name)
+    return cards
+
+
+def _cpu_model() -> str | None:
+    try:
+        named = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        named = None
+    return named[1].strip() if named else platform.processor() or platform.machine() or None

@@ -1,0 +1,122 @@
+"""Refuses a training that cannot fit in memory, before any of it is allocated."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+from trainprint.errors import UsageError
+from trainprint.workloads.base import Dataset, Workload
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+# Below both, activations cannot matter, and a forward pass on the meta device would cost more than the training.
+_SMALL_WEIGHT_BYTES = 2**26
+_SMALL_BATCH_ELEMENTS = 2**14
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes for one process in fp32. A floor: workspaces and short-lived tensors are left out."""
+
+    parameters: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        # Gradients come into being as activations are freed.
+        return self.weights + self.optimizer + max(self.gradients, self.activations)
+
+
+def require_fit(
+    workload: Workload, dataset: Dataset, *, device: torch.device, batch_size: int, training: bool, processes: int
+) -> None:
+    """`batch_size` is that of one process, and `processes` counts those on this node."""
+    need = estimate(workload, dataset, batch_size=batch_size, training=training)
+    # A model is built on the host, also where it then moves to an accelerator.
+    on_host = need.total if device.type == "cpu" else need.weights
+    demands = [("host memory", on_host * processes, host_memory())]
+    if device.type != "cpu" and (capacity := _device_memory(device)):
+        demands.insert(0, (f"memory on {device}", need.total, capacity))
+    for place, needed, capacity in demands:
+        if needed > capacity:
+            raise UsageError(
+                f"This workload needs at least {_gibibytes(needed)} of {place}, and there is {_gibibytes(capacity)}. "
+                f"It has {need.parameters:,} parameters; each process ({processes} here) holds "
+                f"{_gibibytes(need.weights)} of weights, {_gibibytes(need.gradients)} of gradients, "
+                f"{_gibibytes(need.optimizer)} of optimizer state and {_gibibytes(need.activations)} of activations. "
+                "Use size=tiny, a smaller batch_size, or fewer or narrower layers."
+            )
+
+
+def estimate(workload: Workload, dataset: Dataset, *, batch_size: int, training: bool) -> Estimate:
+    with torch.device("meta"):
+        model = workload.build_model(dataset)
+    parameters = list(model.parameters())
+    weights = sum(tensor.nbytes for tensor in (*parameters, *model.buffers()))
+    inputs = {
+        name: torch.empty(batch_size, *sample.shape[1:], dtype=sample.dtype, device="meta")
+        for name, sample in dataset.train.take(torch.arange(1)).inputs.items()
+    }
+    activations = sum(tensor.nbytes for tensor in inputs.values())
+    if weights > _SMALL_WEIGHT_BYTES or sum(tensor.numel() for tensor in inputs.values()) > _SMALL_BATCH_ELEMENTS:
+        activations += _activation_bytes(model, inputs, training)
+    count = sum(parameter.numel() for parameter in parameters)
+    if not training:
+        return Estimate(count, weights, 0, 0, activations)
+    trained = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
+    sparse = sum(module.weight.nbytes for module in model.modules() if getattr(module, "sparse", False) is True)
+    settings = workload.build_optimizer(model).defaults
+    moments = 2 if "betas" in settings else 1 if settings.get("momentum") else 0
+    return Estimate(count, weights, trained - sparse, moments * trained, activations)
+
+
+def host_memory() -> int:
+    """The machine's memory, or the tightest limit on this process's control groups."""
+    limits = [psutil.virtual_memory().total]
+    for entry in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        _, controllers, group = entry.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, name = (CGROUP_ROOT / "memory", "memory.limit_in_bytes") if controllers else (CGROUP_ROOT, "memory.max")
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            try:
+                limits.append(int((root / folder / name).read_text()))
+            except (OSError, ValueError):
+                continue
+    return min(limits)
+
+
+def _activation_bytes(model: nn.Module, inputs: dict[str, torch.Tensor], training: bool) -> int:
+    """What the backward pass keeps; in inference, the largest such tensor."""
+    weights = {parameter.untyped_storage() for parameter in model.parameters()}
+    kept: set[torch.UntypedStorage] = set()
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept.add(tensor.untyped_storage())
+        return tensor
+
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            model.train(training)(**inputs)
+    except (RuntimeError, UsageError):
+        # Shapes that depend on values, and some kernels, do not exist on the meta device. What came before is a floor.
+        pass
+    sizes = [storage.nbytes() for storage in kept - weights]
+    return sum(sizes) if training else max(sizes, default=0)
+
+
+def _device_memory(device: torch.device) -> int | None:
+    read_properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return getattr(read_properties(device), "total_memory", None) if read_properties else None
+
+
+def _gibibytes(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"

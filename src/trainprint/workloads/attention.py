@@ -1,0 +1,36 @@
+"""The choice of attention kernel."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trainprint.errors import UsageError
+
+AttentionKernel = Literal["math", "flash", "efficient", "cudnn", "auto"]
+
+_BACKENDS = {
+    "math": SDPBackend.MATH,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+
+
+@contextmanager
+def attention_kernel(kernel: AttentionKernel) -> Iterator[None]:
+    """Allows this kernel alone, so that no other can stand in for it unnoticed. `auto` leaves the choice to torch."""
+    if kernel == "auto":
+        yield
+        return
+    try:
+        with sdpa_kernel(_BACKENDS[kernel]):
+            yield
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in ("No available kernel", "No viable backend")):
+            raise
+        raise UsageError(
+            f"workload.attention={kernel} has no kernel for this device, precision, mask and dropout. "
+            "Try workload.dropout=0, precision=bf16 or workload.attention=auto."
+        ) from error
