@@ -63,7 +63,7 @@ vector:
   %keyed = phi $V [zeroinitializer, %block], [%keyed.next, %vector]
   %address = getelementptr i64, ptr %origin, i64 %pair
   %ahead = getelementptr i8, ptr %address, i64 $prefetch_bytes
-  call void @llvm.prefetch.p0(ptr %ahead, i32 0, i32 3, i32 1)
+  call void @llvm.prefetch.p0(ptr %ahead, i32 0, i32 2, i32 1)
   %pairs = load $V, ptr %address, align 1
   %low = and $V %pairs, splat (i64 4294967295)
   %high = lshr $V %pairs, splat (i64 32)

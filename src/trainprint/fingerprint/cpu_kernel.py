@@ -16,7 +16,7 @@ from trainprint.fingerprint.digest_value import BLOCK_WORDS, DIGEST_BYTES, word_
 
 _CHUNK_BYTES = 1 << 17
 _THREADED_BYTES = 1 << 18
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES_BY_LANES = {4: 16384, 8: 6144}  # Measured on Zen 4, fetching into the second-level cache.
 _METH_FASTCALL = 0x80
 _FORKED_WITHOUT_EXEC = 0x40
 
@@ -88,7 +88,7 @@ def _source(lanes: int) -> str:
         splitmix_first=digest_value.SPLITMIX_FIRST - (1 << 64),
         splitmix_second=digest_value.SPLITMIX_SECOND - (1 << 64),
         chunk_bytes=_CHUNK_BYTES,
-        prefetch_bytes=_PREFETCH_BYTES,
+        prefetch_bytes=_PREFETCH_BYTES_BY_LANES[lanes],
     )
 
 

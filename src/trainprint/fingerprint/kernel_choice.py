@@ -60,7 +60,9 @@ def checked_triton_kernel(device: torch.device) -> DeviceKernel:
     with unobserved():
         kernel = TritonKernel(device)
         samples = _samples(device)
-        _expect(to_bytes(reference_digests([sample.cpu() for sample in samples])), to_bytes(kernel(samples)))
+        expected = to_bytes(reference_digests([sample.cpu() for sample in samples]))
+        _expect(expected, to_bytes(kernel(samples)))
+        _expect(expected, b"".join(to_bytes(kernel([sample])) for sample in samples))
     return kernel
 
 
@@ -71,9 +73,10 @@ def to_bytes(rows: torch.Tensor) -> bytes:
 def _samples(device: torch.device) -> list[torch.Tensor]:
     """Aligned and not, empty, with a tail, and over several blocks.
 
-    They draw no random number, and are too small for torch to start its threads, which would hang after a fork.
+    They draw no random number. On the CPU they are too small for torch to start its threads, which hang after a fork.
     """
-    noise = ((torch.arange(1, 2049, device=device) * 0x5851F42D4C957F2D) ^ 0x14057B7EF767814F).view(torch.uint8)
+    count = 2048 if device.type == "cpu" else 20_000
+    noise = (torch.arange(1, count + 1, device=device) * 0x5851F42D4C957F2D).view(torch.uint8)
     return [noise, noise[:0], noise[1:4], noise[4:260], noise[3:9002]]
 
 

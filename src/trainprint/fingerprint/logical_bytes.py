@@ -88,7 +88,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
     if "FunctionalTensor" in classes or torch._C._functorch.is_legacy_batchedtensor(tensor):
         raise UnreadableTensorError("A tensor that is being traced or batched has no bytes of its own.")
     if tensor.is_nested and tensor.layout == torch.jagged:
-        _local(tensor._values)  # type: ignore[attr-defined]
+        _local(_inner_tensors(tensor)[0])
     return tensor
 
 

@@ -1,0 +1,66 @@
+"""The digest's speed beside torch.sum, which is the read limit, and torch.hash_tensor."""
+
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.ratios import interleaved, ratio, spread
+from trainprint.fingerprint.digest import digest
+from trainprint.fingerprint.digest_queue import DigestQueue
+
+LARGE_BYTES = 256 << 20
+SMALL_TENSORS = 2000
+
+
+def large(device: torch.device, label: str) -> None:
+    tensor = torch.rand(LARGE_BYTES // 4, device=device)
+    seconds = interleaved(
+        {
+            "digest": lambda: digest(tensor),
+            "torch.sum": lambda: tensor.sum().item(),
+            "torch.hash_tensor": lambda: torch.hash_tensor(tensor).item(),
+        },
+        rounds=30,
+    )
+    ours = seconds.pop("digest")
+    print(f"256 MB, {label}: {spread([LARGE_BYTES / 1e9 / each for each in ours])} GB/s")
+    for rival, theirs in seconds.items():
+        print(f"  times the speed of {rival}: {ratio(theirs, ours)}")
+
+
+def small(device: torch.device, elements: int) -> None:
+    tensors = [torch.rand(elements, device=device) for _ in range(SMALL_TENSORS)]
+    queue = DigestQueue()
+
+    def on_each(function: Callable[[torch.Tensor], object]) -> None:
+        for tensor in tensors:
+            function(tensor)
+
+    seconds = interleaved(
+        {
+            "add": lambda: (on_each(queue.add), queue.drain()),
+            "add_many": lambda: (queue.add_many(tensors), queue.drain()),
+            "torch.sum": lambda: (on_each(torch.sum), tensors[0].sum().item()),
+        },
+        rounds=30,
+    )
+    for name in ("add", "add_many"):
+        microseconds = spread([each * 1e6 / SMALL_TENSORS for each in seconds[name]])
+        share = ratio(seconds[name], seconds["torch.sum"])
+        print(f"{4 * elements} bytes, {device}, {name}: {microseconds} us a tensor, {share} of torch.sum's time")
+
+
+def main() -> None:
+    cpu = torch.device("cpu")
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        large(cpu, f"cpu, threads={threads}")
+    for elements in (64, 1024):
+        small(cpu, elements)
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        large(accelerator, str(accelerator))
+        small(accelerator, 1024)
+
+
+if __name__ == "__main__":
+    main()
