@@ -1,0 +1,35 @@
+from unittest import mock
+
+import psutil
+import torch
+
+from trainprint.metrics.meters import DeviceTimer, peak_device_memory, peak_host_memory
+
+
+def test_the_cpu_has_no_device_figures():
+    timer = DeviceTimer(torch.device("cpu"))
+    timer.start()
+    assert timer.stop() is None
+    assert peak_device_memory(torch.device("cpu")) is None
+
+
+def test_timer_waits_for_the_second_event_before_reading_it(monkeypatch):
+    events = mock.Mock()
+    monkeypatch.setattr(torch, "Event", mock.Mock(side_effect=[events.first, events.second]))
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: f"stream of {device}")
+    timer = DeviceTimer("cuda:1")
+    timer.start()
+    assert timer.stop() is events.first.elapsed_time.return_value
+    assert events.mock_calls == [
+        mock.call.first.record("stream of cuda:1"),
+        mock.call.second.record("stream of cuda:1"),
+        mock.call.second.synchronize(),
+        mock.call.first.elapsed_time(events.second),
+    ]
+
+
+def test_peak_host_memory_outlasts_the_allocation():
+    block = torch.ones(64 << 20, dtype=torch.uint8)
+    resident = psutil.Process().memory_info().rss
+    del block
+    assert 0.98 * resident <= peak_host_memory() < psutil.virtual_memory().total
