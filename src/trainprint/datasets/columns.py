@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from decimal import Decimal
 from typing import NamedTuple
 
 from trainprint.datasets.files import quote
@@ -17,7 +18,8 @@ _USUAL_NAMES = {
     "label": ("label", "labels", "class", "target", "category", "sentiment", "acceptability"),
 }
 _MISSING_LABELS = ("", "n/a", "#n/a", "nan", "null", "\\n")
-_NUMBER = re.compile(r"[+-]?\d{1,18}(?:[.,]\d*)?")
+_NUMBER = re.compile(r"[+-]?\d{1,18}(?:[.,]\d*)?(?:[eE][+-]?\d{1,2})?")
+_SUMMARY_WORDS = ("total", "totals", "grand total", "sum")
 _ROWS_ABOVE_HEADER = 20
 _ROWS_TO_JUDGE_BY = 1_000
 
@@ -47,6 +49,7 @@ def find_examples(grid: Grid, text_column: Column, label_column: Column) -> list
     rows = grid.rows if grid.names else _drop_title_and_header(grid, text, label)
     examples = [_read_example(grid, row, text, label, width) for row in rows]
     _require_one_kind_of_label(grid, examples)
+    _require_no_summary_row(grid, examples)
     _require_no_swallowed_rows(grid, examples, label, width)
     return examples
 
@@ -99,6 +102,7 @@ def _ambiguous(grid: Grid, role: str, columns: list[int]) -> UsageError:
 
 
 def _guess_text_column(grid: Grid, table: list[Row], columns: list[int]) -> int:
+    columns = [column for column in columns if any(row.cell(column) for row in table)] or columns
     if len(columns) == 1:
         return columns[0]
     prose = [column for column in columns if sum(" " in row.cell(column) for row in table) >= len(table) / 2]
@@ -146,10 +150,8 @@ def _drop_title_and_header(grid: Grid, text: int, label: int) -> list[Row]:
 def _parse_label(cell: str) -> int | str:
     """Spreadsheets turn 1 into 1.0 and true into TRUE; neither makes another class."""
     cell = cell.strip("\"' ")
-    if _NUMBER.fullmatch(cell):
-        whole, _, fraction = cell.replace(",", ".").partition(".")
-        if not fraction.strip("0"):
-            return int(whole)
+    if _NUMBER.fullmatch(cell) and (number := Decimal(cell.replace(",", "."))) == int(number):
+        return int(number)
     return " ".join(cell.casefold().split())
 
 
@@ -173,6 +175,12 @@ def _require_one_kind_of_label(grid: Grid, examples: list[Example]) -> None:
     if numbers and words:
         odd, usual = (words[0], "whole numbers") if len(words) <= len(numbers) else (numbers[0], "words")
         raise grid.error(odd.row, f"the label is {quote(str(odd.label))}, but the other labels are {usual}.")
+
+
+def _require_no_summary_row(grid: Grid, examples: list[Example]) -> None:
+    *others, last = examples
+    if _fold(last.text).rstrip(":") in _SUMMARY_WORDS and all(other.label != last.label for other in others):
+        raise grid.error(last.row, f"{quote(last.text)} looks like a spreadsheet's sum, not a sample. Remove the row.")
 
 
 def _require_no_swallowed_rows(grid: Grid, examples: list[Example], label: int, width: int) -> None:

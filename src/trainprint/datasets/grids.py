@@ -105,7 +105,7 @@ def _split_rows(text: str, delimiter: str) -> Iterator[Row]:
 
 def _read_json(path: Path, text: str) -> Grid:
     columns: dict[str, int] = {}
-    rows = []
+    rows: list[Row] = []
     for line, record in islice(_json_records(path, text), MAX_ROWS + 1):
         if not isinstance(record, dict):
             raise bad_line(path, line, 'expected an object, such as {"sentence": "...", "label": 1}.')

@@ -60,6 +60,8 @@ def _number_classes(path: Path, examples: list[Example]) -> dict[int | str, int]
     if not 2 <= len(labels) <= MAX_CLASSES:
         found = f"every label is {quote(str(labels[0]))}" if len(labels) == 1 else f"{len(labels):,} different labels"
         raise UsageError(f"{path}: {found}; training takes 2 to {MAX_CLASSES:,} classes. Is data.label_column right?")
+    if len(labels) > max(20, 0.9 * len(examples)):
+        raise UsageError(f"{path}: nearly every row has a label of its own, as ids do. Is data.label_column right?")
     return {label: number for number, label in enumerate(labels)}
 
 

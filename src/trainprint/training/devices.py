@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -51,7 +52,7 @@ def describe_device(device: torch.device) -> dict[str, str | None]:
     read_properties = getattr(torch.get_device_module(device), "get_device_properties", None)
     properties = read_properties(device) if read_properties else None
     uuid = getattr(properties, "uuid", None)
-    address = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    address: list[Any] = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
     return {
         "name": str(device),
         "model": getattr(properties, "name", None),

@@ -71,7 +71,8 @@ def estimate(workload: Workload, dataset: Dataset, *, batch_size: int, training:
     if not training:
         return Estimate(count, weights, 0, 0, activations)
     trained = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
-    sparse = sum(module.weight.nbytes for module in model.modules() if getattr(module, "sparse", False) is True)
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    sparse = sum(table.weight.nbytes for table in tables if table.sparse)
     settings = workload.build_optimizer(model).defaults
     moments = 2 if "betas" in settings else 1 if settings.get("momentum") else 0
     return Estimate(count, weights, trained - sparse, moments * trained, activations)

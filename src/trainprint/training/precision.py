@@ -1,35 +1,113 @@
-"""How a precision plugs into the training loop."""
+"""How a precision plugs into the training loop. Weights and optimizer state are fp32 in every one."""
 
+import logging
 from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainprint.errors import UsageError
+from trainprint.errors import EvidenceError, UsageError
+from trainprint.training.emulation import Products
+
+_AUTOCAST_TYPES = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+_FIRST_CUDA_CAPABILITY = {"tf32": (8, 0), "bf16": (8, 0), "fp16": (5, 3), "fp8": (8, 9)}
+_ROCM_ARCHITECTURES = {"tf32": ("gfx94",), "fp8": ("gfx94", "gfx95", "gfx12")}
+_FP8_ALIGNMENT = 16
 
 
 class Precision:
-    def __init__(self, device: torch.device) -> None:
-        self.scaler = torch.amp.GradScaler(device.type, enabled=False)
+    def __init__(self, name: str, device: torch.device, emulated: list[str]) -> None:
+        self.name, self._device, self._emulated = name, device, emulated
+        self.scaler = torch.amp.GradScaler(device.type, enabled=name == "fp16")
+        half = "bf16" in emulated or "fp16" in emulated
+        self._products = Products(tf32="tf32" in emulated, half=half, fp8="fp8" in emulated)
 
     def prepare(self, model: nn.Module) -> nn.Module:
+        """The model to train, with the same parameters under the same names."""
         return model
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+        """Goes round the forward pass and the loss."""
+        dtype = _AUTOCAST_TYPES[self.name]
+        return nullcontext() if dtype is None else torch.autocast(self._device.type, dtype)
 
     def scope(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+        """Goes round a whole step, in training and in evaluation."""
+        return self._products.active() if self._emulated else nullcontext()
 
     def verify(self) -> None:
-        """Nothing can stand in for fp32."""
+        """After the first step, raises `EvidenceError` if it did not run in this precision."""
 
     def platform(self) -> dict[str, str]:
-        return {"precision_path": "native"}
+        return {"precision_path": f"emulated {' and '.join(self._emulated)}" if self._emulated else "native"}
 
 
-def build_precision(name: str, device: torch.device) -> Precision:
-    if name != "fp32":
-        raise UsageError(f"Unknown precision '{name}'. The known ones are: fp32.")
-    return Precision(device)
+class Fp8Precision(Precision):
+    """Linear layers multiply in FP8, scaled tensor by tensor; all else is bf16."""
+
+    _is_verified = False
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        if not any(map(_takes_fp8, model.modules())):
+            raise UsageError(
+                f"precision=fp8 needs a linear layer whose sizes are multiples of {_FP8_ALIGNMENT}, "
+                "and this model has none. Use precision=bf16."
+            )
+        # On import, torchao warns about compiled kernels that training does not use.
+        logging.getLogger("torchao").setLevel(logging.ERROR)
+        try:
+            from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+        except ImportError as error:
+            raise UsageError(f"precision=fp8 needs torchao ({error}). Run: pip install 'trainprint[fp8]'") from error
+        converted: nn.Module = convert_to_float8_training(
+            model, module_filter_fn=lambda module, _: _takes_fp8(module), config=Float8LinearConfig(pad_inner_dim=True)
+        )
+        return converted
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return super().scope() if self._is_verified else self._products.active()
+
+    def verify(self) -> None:
+        if not self._products.fp8_count:
+            raise EvidenceError("precision=fp8, but the step dispatched no FP8 product, so it says nothing about FP8.")
+        self._is_verified = True
+
+    def platform(self) -> dict[str, str]:
+        try:
+            return super().platform() | {"torchao": version("torchao")}
+        except ImportError:
+            return super().platform()
+
+
+def build_precision(name: str, device: torch.device, *, emulate: bool = False) -> Precision:
+    """Also sets the process's TF32 flags. `emulate` takes the path of hardware without the format, on any hardware."""
+    if name not in _AUTOCAST_TYPES:
+        raise UsageError(f"Unknown precision '{name}'. The known ones are {', '.join(_AUTOCAST_TYPES)}.")
+    formats = {"fp32": [], "fp8": ["fp8", "bf16"]}.get(name, [name])
+    emulated = [kind for kind in formats if emulate or not _has_fast_path(kind, device)]
+    # cuDNN uses TF32 unless told not to.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = name == "tf32" and not emulated
+    return (Fp8Precision if name == "fp8" else Precision)(name, device, emulated)
+
+
+def _takes_fp8(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and not any(size % _FP8_ALIGNMENT for size in module.weight.shape)
+
+
+def _has_fast_path(kind: str, device: torch.device) -> bool:
+    if device.type == "cpu":
+        return kind == "bf16" and _cpu_has_bf16()
+    if device.type != "cuda":
+        return kind in ("bf16", "fp16")
+    if torch.version.hip:
+        architecture: str = torch.cuda.get_device_properties(device).gcnArchName
+        return architecture.startswith(_ROCM_ARCHITECTURES.get(kind, ""))
+    return torch.cuda.get_device_capability(device) >= _FIRST_CUDA_CAPABILITY[kind]
+
+
+def _cpu_has_bf16() -> bool:
+    # oneDNN also claims bf16 on AVX-512 without the instructions, and denies it where ONEDNN_MAX_CPU_ISA hides them.
+    has_instructions = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+    return has_instructions and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -105,8 +105,8 @@ class Block(nn.Module):
         normed = self.attention_norm(hidden)
         mixed = self.attention(self.query(normed), self.key(normed), self.value(normed), mask)
         hidden = hidden + self.attention_dropout(self.projection(mixed))
-        update: torch.Tensor = self.mlp_dropout(self.contract(self.relu(self.expand(self.mlp_norm(hidden)))))
-        return hidden + update
+        hidden = hidden + self.mlp_dropout(self.contract(self.relu(self.expand(self.mlp_norm(hidden)))))
+        return hidden
 
 
 class SentenceClassifier(nn.Module):

@@ -1,0 +1,2 @@
+defaults: [resnet101, _self_]
+depths: ${by_size:[1,1,2,1],[3,8,36,3]}
