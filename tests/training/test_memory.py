@@ -51,11 +51,12 @@ def test_training_and_each_process_need_more(limit_memory):
             require_fit("gpt2-small", "full", **demand)
 
 
-def test_a_small_model_with_a_huge_batch_is_refused(limit_memory):
+@pytest.mark.parametrize("name", ["encoder", "bert-large", "gpt2-small", "llama2-7b", "resnet101"])
+def test_a_small_model_with_a_huge_batch_is_refused(limit_memory, name):
     limit_memory(GIB)
-    require_fit("encoder", "tiny", batch_size=128)
+    require_fit(name, "tiny", batch_size=128)
     with pytest.raises(UsageError, match="GiB of activations"):
-        require_fit("encoder", "tiny", batch_size=10_000)
+        require_fit(name, "tiny", batch_size=10_000)
 
 
 @pytest.mark.parametrize("name", ["encoder", "resnet101", "ctr"])

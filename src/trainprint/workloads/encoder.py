@@ -105,8 +105,9 @@ class Block(nn.Module):
         normed = self.attention_norm(hidden)
         mixed = self.attention(self.query(normed), self.key(normed), self.value(normed), mask)
         hidden = hidden + self.attention_dropout(self.projection(mixed))
-        hidden = hidden + self.mlp_dropout(self.contract(self.relu(self.expand(self.mlp_norm(hidden)))))
-        return hidden
+        update = self.contract(self.relu(self.expand(self.mlp_norm(hidden))))
+        output: torch.Tensor = hidden + self.mlp_dropout(update)
+        return output
 
 
 class SentenceClassifier(nn.Module):

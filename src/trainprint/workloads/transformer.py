@@ -78,6 +78,9 @@ class TransformerClassifier(nn.Module):
         self.head = nn.Linear(workload.hidden_size, workload.num_classes)
 
     def forward(self, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        # To build a causal mask the library reads values, and the meta device, where memory is estimated, has none.
+        length = input_ids.shape[1]
+        mask = input_ids.new_ones(1, 1, length, length, dtype=torch.bool) if input_ids.is_meta else None
         with attention_kernel(self.workload.attention):
-            output = self.backbone(input_ids=input_ids)
+            output = self.backbone(input_ids=input_ids, attention_mask=mask)
         return {"logits": self.head(self.workload.pool(output)), **self.workload.extra_outputs(output)}
