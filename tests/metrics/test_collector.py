@@ -47,7 +47,7 @@ def test_a_training_loop_with_steps_of_a_tenth_of_a_millisecond(monkeypatch, clo
     collector.dump()
     collector.dump()
     record, _ = records("benchmark")
-    assert list(record)[0] == "date" and list(record)[-2:] == ["device", "dataset"]
+    assert next(iter(record)) == "date" and list(record)[-2:] == ["device", "dataset"]
     assert datetime.fromisoformat(record.pop("date")).tzinfo and record.pop("device")
     assert record == {
         "net": "bert",
