@@ -168,3 +168,10 @@ def test_an_attention_kernel_that_cannot_run_is_refused():
 def test_impossible_options_are_refused(name, options, cause):
     with pytest.raises(ValidationError, match=cause):
         build_workload(name, **options)
+
+
+def test_an_untrained_deep_resnet_stays_in_range_of_fp16_in_inference():
+    training = Training("resnet101", depths=[3, 8, 36, 3])
+    with torch.no_grad():
+        output = training.model.eval()(**training.dataset.train.take(torch.arange(1)).inputs)
+    assert training.workload.logits(output).abs().max() < 1_000

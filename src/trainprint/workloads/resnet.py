@@ -1,6 +1,5 @@
 """ResNet, with the layers of torchvision's: the stride sits in a bottleneck's 3 x 3 convolution."""
 
-import math
 from typing import Any, Literal
 
 import torch
@@ -39,9 +38,6 @@ class ResNet(SyntheticWorkload):
         with no_init_weights():
             model: nn.Module = ResNetForImageClassification(config)
         return model
-
-    def initial_deviation(self, name: str, parameter: torch.Tensor) -> float:
-        return super().initial_deviation(name, parameter) * (math.sqrt(2) if parameter.dim() == 4 else 1)
 
     def logits(self, output: Any) -> torch.Tensor:
         return super().logits(output.logits)
