@@ -1,0 +1,3 @@
+# single for one rank, ddp for more.
+name: auto
+ranks: 1

@@ -1,0 +1,2 @@
+name: single
+ranks: 1

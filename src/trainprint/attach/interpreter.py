@@ -1,0 +1,62 @@
+"""What happens as the script's interpreter starts. It imports neither torch nor NumPy before the script does."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from trainprint.fingerprint.plan import JOB_VARIABLE, Plan
+from trainprint.fingerprint.sources import Sources
+from trainprint.training import determinism
+
+
+def attach() -> None:
+    plan = Plan.load(os.environ[JOB_VARIABLE])
+    sources = Sources(ignored_folder=plan.folder)
+    sources.watch_opened_files()
+    sources.add_data(word.rpartition("=")[2] for word in sys.orig_argv[1:])
+
+    def watch_torch() -> None:
+        from trainprint.attach.script import ScriptRecording
+
+        determinism.control_torch(plan)
+        ScriptRecording(plan, sources).install()
+
+    # Each generator is seeded before the script can reach it, so that a seed of the script's own wins.
+    determinism.seed_python(plan)
+    waiting = {"torch": watch_torch, "numpy.random": lambda: determinism.seed_numpy(plan)}
+    for name in [name for name in waiting if name in sys.modules]:
+        waiting.pop(name)()
+    sys.meta_path.insert(0, _AfterImport(waiting))
+
+
+class _AfterImport:
+    """A finder that finds nothing itself, and calls back once a module has been imported."""
+
+    def __init__(self, waiting: dict[str, Callable[[], None]]) -> None:
+        self._waiting = waiting
+        self._searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self._waiting or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_then_call(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name and (callback := self._waiting.pop(name, None)):
+                callback()
+
+        loader.exec_module = execute_then_call
+        return spec

@@ -1,0 +1,59 @@
+"""Records the training of one of a script's processes, and ends its trace when the process ends."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+from typing import Any
+
+import torch
+
+from trainprint.fingerprint.hooks import Hooks
+from trainprint.fingerprint.operators import trace_operators
+from trainprint.fingerprint.plan import Plan
+from trainprint.fingerprint.platform import describe_optimizers
+from trainprint.fingerprint.recorder import Recorder
+from trainprint.fingerprint.sources import Sources
+
+
+class ScriptRecording:
+    def __init__(self, plan: Plan, sources: Sources) -> None:
+        self._plan, self._sources = plan, sources
+        self._recorder = Recorder(plan, self._platform)
+        self._hooks = Hooks(self._recorder, self._after_step)
+        self._first_step_fields: dict[str, Any] = {}
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            self._recorder.summary.local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+
+    def install(self) -> None:
+        trace_operators(self._recorder, self._hooks)
+        self._hooks.install()
+        atexit.register(self._close)
+
+    def _platform(self) -> dict[str, Any]:
+        if not self._first_step_fields and self._recorder.optimizers:
+            self._first_step_fields = describe_optimizers(self._recorder.optimizers)
+        return {"threads_in_use": torch.get_num_threads(), **self._first_step_fields, **self._sources.describe()}
+
+    def _after_step(self) -> None:
+        step = self._recorder.summary.last_step
+        if step == self._plan.first_step:
+            # A process that multiprocessing forked runs no atexit handlers.
+            multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+        if step == self._plan.last_step:
+            self._close()
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                torch.distributed.barrier()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            # Not by an exception: the script could catch it, or save this short training over a real one.
+            os._exit(0)
+
+    def _close(self) -> None:
+        if not self._hooks.active:
+            return
+        self._hooks.active = False
+        if error := getattr(sys, "last_value", None):
+            self._recorder.close("crashed", f"the script raised {type(error).__name__}: {error}"[:2000])
+        else:
+            self._recorder.close("complete")

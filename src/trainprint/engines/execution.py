@@ -1,0 +1,197 @@
+"""One execution of a job: its scratch folder and its processes, from the plan to the stored run."""
+
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from trainprint.engines.launchers import SCRIPT_LOG, launch_script, launch_workload
+from trainprint.engines.processes import Ending, Launch
+from trainprint.errors import UsageError
+from trainprint.fingerprint.plan import KINDS, Plan
+from trainprint.fingerprint.sources import hash_paths
+from trainprint.fingerprint.spool import SPOOL_SUFFIX, newest_step, read_summaries
+from trainprint.settings import CheckpointSettings, Settings
+from trainprint.store.records import Run, new_id
+from trainprint.store.store import Store
+from trainprint.training.job import Job, data_file
+
+if TYPE_CHECKING:
+    from trainprint.datasets.cache import PreparedData
+
+Progress = Callable[[int, int | None], None]
+"""Takes the step reached and the number of the last, where that is known."""
+STRICT = ("seed", "hash_seed", "deterministic_algorithms")
+_POLL_SECONDS = 0.1
+_LOG_BYTES_KEPT = {True: 1 << 13, False: 1 << 20}
+
+
+class Execution:
+    """A context manager. Entering it lets a built-in workload's processes load torch while the caller prepares."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        rerun_of: str | None = None,
+        remedies: Collection[str] = (),
+        operators: dict[str, Any] | None = None,
+        show_output: bool = True,
+    ) -> None:
+        # A repeat must not overwrite what the first execution saved.
+        self.settings = settings.model_copy(update={"checkpoint": CheckpointSettings()}) if rerun_of else settings
+        self._rerun_of, self._remedies, self._operators = rerun_of, remedies, operators
+        self._show_output = show_output
+        self._launch: Launch | None = None
+        self._ending: Ending | None = None
+        self._shown_bytes = 0
+
+    def __enter__(self) -> Self:
+        self.folder = Path(tempfile.mkdtemp(prefix="trainprint-"))
+        self.plan = self._plan()
+        try:
+            self.plan.save()
+            if self.settings.workload:
+                self._launch = launch_workload(self.settings, self.plan)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def train(self, data: "PreparedData | None", progress: Progress) -> None:
+        self._id, self._started = new_id(), datetime.now(UTC)
+        self._platform = _script_platform(self.settings)
+        if self._launch is None:
+            self._launch = launch_script(self.settings, self.plan)
+        else:
+            if data:
+                data_file(self.folder).write_bytes(data.content)
+            Job(settings=self.settings, data_hash=data.content_hash if data else None).release(self.folder)
+        try:
+            self._ending = self._watch(self._launch, progress)
+        finally:
+            self._stop()
+            self._show_new_output()
+
+    def store(self, store: Store) -> Run:
+        """Raises UsageError, with nothing stored, where the training found a mistake in the settings."""
+        from trainprint.store.intake import take_in
+
+        settings, ending = self.settings, self._ending
+        assert ending is not None
+        summaries = [summary for summary, _ in read_summaries(self.folder)]
+        for summary in summaries:
+            if summary.status == "refused":
+                raise UsageError(summary.error)
+            if summary.fault_problem and summary.status == "complete":
+                raise UsageError(f"the fault was not planted: {summary.fault_problem}")
+        if self.plan.fault and summaries and self.plan.fault["rank"] >= max(each.world_size for each in summaries):
+            raise UsageError(f"the fault was not planted: there is no rank {self.plan.fault['rank']}")
+        subject = "the script" if settings.script else "the training"
+        draft = Run(
+            run=self._id,
+            name=settings.name,
+            node=settings.node,
+            started=self._started,
+            status="complete" if ending.status == "exited" else ending.status,
+            error=ending.error and f"{subject} {ending.error}",
+            workload=settings.identity() | {"remedies": sorted(self._remedies) or None},
+            platform=self._platform,
+            fingerprint=None,
+            last_step=0,
+            ranks=[],
+            faulted=self.plan.fault is not None,
+            dry=settings.dry_run,
+            rerun_of=self._rerun_of,
+            settings=settings.model_dump(mode="json"),
+        )
+        run = take_in(store, self.folder, draft, warmup=settings.warmup)
+        logs = {path.name: _tail(path, _LOG_BYTES_KEPT[run.complete]) for path in sorted(self.folder.glob("*.log"))}
+        store.add_logs(run.run, {name: text for name, text in logs.items() if text or len(logs) > 1})
+        store.add_run(run)
+        return run
+
+    def _plan(self) -> Plan:
+        settings = self.settings
+        imposed = {*self._remedies, *(STRICT if settings.determinism == "strict" else ())}
+        if settings.workload:
+            imposed.add("seed")
+        single_thread = "single_thread" in imposed
+        return Plan(
+            folder=str(self.folder),
+            kinds=list(settings.kinds or KINDS),
+            every=settings.every,
+            check_frequency=settings.check_frequency,
+            first_step=settings.first_step,
+            last_step=settings.first_step if settings.dry_run else settings.steps,
+            seed=settings.seed if "seed" in imposed else None,
+            hash_seed=0 if "hash_seed" in imposed else None,
+            deterministic_algorithms="deterministic_algorithms" in imposed,
+            threads=1 if single_thread else settings.threads,
+            pin_threads=single_thread,
+            fault=self._fault(),
+            operators=self._operators,
+        )
+
+    def _fault(self) -> dict[str, Any] | None:
+        fault = self.settings.fault
+        if fault.step is None or fault.node not in (None, self.settings.node):
+            return None
+        if self._rerun_of is None or fault.recurrence == "persistent":
+            return fault.model_dump()
+        return fault.model_dump() | {"bit": fault.bit ^ 1} if fault.recurrence == "intermittent" else None
+
+    def _watch(self, launch: Launch, progress: Progress) -> Ending:
+        written, step, last_step = 0, 0, self.plan.last_step
+        deadline = time.monotonic() + self.settings.timeout
+        while (ending := launch.wait(_POLL_SECONDS)) is None:
+            self._show_new_output()
+            spools = list(self.folder.glob(f"*{SPOOL_SUFFIX}"))
+            if (size := sum(spool.stat().st_size for spool in spools)) > written:
+                written, deadline = size, time.monotonic() + self.settings.timeout
+                step = max(step, *map(newest_step, spools))
+                if last_step is None and self.settings.workload:
+                    last_step = next((summary.planned_steps for summary, _ in read_summaries(self.folder)), None)
+                progress(step, last_step)
+            elif time.monotonic() > deadline:
+                return Ending("timed_out", f"took no step for {self.settings.timeout:g} s (timeout), and was stopped")
+        return ending
+
+    def _stop(self) -> None:
+        if self._launch:
+            self._launch.stop()
+            self._launch = None
+
+    def _show_new_output(self) -> None:
+        if self._show_output and (self.folder / SCRIPT_LOG).exists():
+            with (self.folder / SCRIPT_LOG).open("rb") as log:
+                log.seek(self._shown_bytes)
+                text = log.read()
+            self._shown_bytes += len(text)
+            print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+
+def _script_platform(settings: Settings) -> dict[str, Any]:
+    if not settings.script:
+        return {}
+    declared = [path for path in (settings.data.train, settings.data.eval) if path]
+    try:
+        # The interpreter's path differs between nodes and environments, and says nothing that the versions do not.
+        return {"arguments": settings.script[1:], "declared_data": hash_paths(declared) if declared else None}
+    except OSError as error:
+        raise UsageError(f"cannot read the data {error.filename}: {error.strerror}") from error
+
+
+def _tail(path: Path, most_bytes: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - most_bytes))
+        return file.read()

@@ -1,0 +1,59 @@
+"""Which of an operator's tensors it reads and which it writes, leaving out memory that holds no defined value."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# Collectives finish later, on another thread, and the profiler's operators compute nothing.
+_SKIPPED_NAMESPACES = ("c10d", "_c10d_functional", "profiler", "prim")
+_ALLOCATORS = ("empty", "new_empty", "_efficientzerotensor", "resize", "set_", "record_stream", "_unsafe_view")
+_OVERWRITERS = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
+# Workspaces, of which an operator fills only a part.
+_WORKSPACE_OUTPUTS = {"mkldnn_rnn_layer": {3}, "_ctc_loss": {1}, "_cudnn_rnn": {3, 4}, "cudnn_batch_norm": {3}}
+_WORKSPACE_ARGUMENTS = ("workspace", "log_alpha", "reserve", "reserveSpace")
+
+
+@dataclass(frozen=True)
+class Roles:
+    skipped: bool
+    random: bool
+    names: tuple[str, ...]
+    unread: frozenset[str]
+    mutated: tuple[str, ...]
+    undefined_outputs: frozenset[int]
+
+    def read(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        return [value for name, value in self._named(args, kwargs).items() if name not in self.unread]
+
+    def written(self, args: Any, kwargs: dict[str, Any], result: Any) -> list[Any]:
+        """What it returns, then what else it changes in place; foreach operators return nothing."""
+        results = result if isinstance(result, tuple) else (result,)
+        outputs = [value for position, value in enumerate(results) if position not in self.undefined_outputs]
+        if self.mutated:
+            named = self._named(args, kwargs)
+            outputs += [named.get(name) for name in self.mutated if not any(named.get(name) is o for o in outputs)]
+        return outputs
+
+    def _named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.names, args, strict=False)) | kwargs
+
+
+@functools.cache
+def roles_of(operator: Any) -> Roles:
+    arguments = operator._schema.arguments
+    name = operator._schema.name.partition("::")[2]
+    random = torch.Tag.nondeterministic_seeded in operator.tags
+    mutated = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    overwritten = mutated if random or name in _OVERWRITERS else [each.name for each in arguments if each.is_out]
+    templates = ["self"] if name.endswith("_like") or name.startswith("new_") else []
+    moves_no_bits = operator.is_view or torch.Tag.inplace_view in operator.tags or name.startswith(_ALLOCATORS)
+    return Roles(
+        skipped=moves_no_bits or operator.namespace in _SKIPPED_NAMESPACES,
+        random=random,
+        names=tuple(each.name for each in arguments),
+        unread=frozenset([*overwritten, *templates, *_WORKSPACE_ARGUMENTS]),
+        mutated=tuple(mutated),
+        undefined_outputs=frozenset(_WORKSPACE_OUTPUTS.get(name, ())),
+    )

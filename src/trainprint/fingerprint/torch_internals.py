@@ -1,0 +1,85 @@
+"""The private names of torch that watching a training leans on. Each has a test, so that an upgrade fails loudly."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch._C._dynamo import eval_frame
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+"""-1 outside a backward pass. A forward pass inside one is activation checkpointing's recomputation."""
+inside_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
+compiler_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
+"""None, except below a call to something that torch.compile made."""
+
+# Wrappers put these into the names of what they wrap; the model's own names have none of them.
+WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def never_compiled(*, callees: bool) -> Callable[[F], F]:
+    """Keeps the compiler from taking a function, and if asked what it calls, as a frame of its own."""
+
+    def mark(function: F) -> F:
+        action: Any = eval_frame._FrameAction
+        strategy = eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+def newest_node_number() -> int:
+    """Of the autograd node that the forward operator now running has made, if it made one."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int:
+    node: Any = torch._C._current_autograd_node()
+    return -1 if node is None else int(node._sequence_nr())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table, which follows replacements. `named_parameters` is too slow for every step."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
+
+
+def loss_targets(loss: torch.Tensor, most_nodes: int = 12) -> list[torch.Tensor]:
+    """The labels that torch's loss functions saved for the backward pass, found near the top of the graph."""
+    targets: list[torch.Tensor] = []
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    for position, node in enumerate(nodes):
+        if position == most_nodes:
+            break
+        saved = getattr(node, "_raw_saved_target", None)
+        if saved is None:
+            nodes += [child for child, _ in node.next_functions if child is not None and child not in nodes]
+        elif saved.unpack_hook is None and saved.data is not None:
+            # Unpacking through a hook would set off checkpointing's recomputation.
+            targets.append(saved.data)
+    return targets

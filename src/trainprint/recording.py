@@ -1,0 +1,144 @@
+"""`trainprint.record`: a trace of the user's own training loop."""
+
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainprint.errors import UsageError, did_you_mean
+from trainprint.fingerprint.hooks import Hooks
+from trainprint.fingerprint.plan import KINDS, Plan
+from trainprint.fingerprint.platform import describe_optimizers
+from trainprint.fingerprint.recorder import Recorder
+from trainprint.fingerprint.sources import Sources
+from trainprint.store.intake import take_in
+from trainprint.store.records import Run, new_id
+from trainprint.store.store import Store
+
+
+def record(
+    model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module],
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    name: str = "loop",
+    store: str | os.PathLike[str] | None = None,
+    node: str | None = None,
+    every: int = 1,
+    kinds: Iterable[str] | None = None,
+    check_frequency: int = 20,
+    first_step: int = 1,
+) -> "Recording":
+    """Records the training inside a `with` block, and stores it as a run. It imposes nothing and changes no bit.
+
+    Call `step(loss)` after each optimizer step. `every` records only each Nth step and the last state, `kinds` only
+    those kinds, and `first_step` numbers the steps of a resumed training. With several ranks, each stores its own run.
+    """
+    if isinstance(model, Mapping):
+        models: list[tuple[str | None, Any]] = list(model.items())
+    else:
+        models = [(None, each) for each in (model if isinstance(model, list | tuple) else [model])]
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
+    if not models or not all(isinstance(each, nn.Module) for _, each in models):
+        raise UsageError("model must be a torch.nn.Module, or a list or dict of them")
+    if not all(isinstance(each, Optimizer) for each in optimizers):
+        raise UsageError("optimizer must be a torch optimizer, a list of them, or None")
+    for setting, value in {"every": every, "check_frequency": check_frequency, "first_step": first_step}.items():
+        if not isinstance(value, int) or value < 1:
+            raise UsageError(f"{setting} must be a whole number from 1, not {value!r}")
+    chosen = None if kinds is None else sorted({kinds} if isinstance(kinds, str) else set(kinds))
+    for kind in chosen or ():
+        if kind not in KINDS:
+            raise UsageError(f"there is no kind '{kind}'.{did_you_mean(kind, KINDS)} The kinds: {', '.join(KINDS)}.")
+    if chosen in ([], ["rng"]):
+        raise UsageError("kinds needs at least one kind of tensor")
+    draft = Run(
+        run=new_id(),
+        name=str(name),
+        node=node or socket.gethostname(),
+        started=datetime.now(UTC),
+        status="complete",
+        workload={"script": str(name), "check_frequency": check_frequency, "every": every, "kinds": chosen},
+        platform={"arguments": sys.argv[1:]},
+        fingerprint=None,
+        first_step=first_step,
+        last_step=0,
+        ranks=[],
+    )
+    return Recording(models, optimizers, Store(store), draft)  # type: ignore[arg-type]
+
+
+class Recording:
+    """What `trainprint.record` returns."""
+
+    def __init__(
+        self, models: list[tuple[str | None, nn.Module]], optimizers: list[Optimizer], store: Store, draft: Run
+    ) -> None:
+        self._models, self._optimizers, self._store, self._draft = models, optimizers, store, draft
+        self._recorder: Recorder | None = None
+
+    @property
+    def run_id(self) -> str:
+        """The run is in the store once the `with` block has ended."""
+        return self._draft.run
+
+    def step(self, loss: Any = None) -> None:
+        """Ends a step. `loss` is a tensor or a number, or a list or dict of them."""
+        recorder = self._recorder
+        if recorder is None or recorder.closed:
+            raise UsageError("step() belongs inside 'with trainprint.record(...) as recorder:'")
+        for model in recorder.models.known:
+            recorder.use_model(model)
+        recorder.end_step(loss)
+
+    def __enter__(self) -> Self:
+        if self._recorder is not None:
+            raise UsageError("a recording is one run: call trainprint.record again")
+        self._store.files.require_writable()
+        self._folder = tempfile.TemporaryDirectory(prefix="trainprint-")
+        workload = self._draft.workload
+        plan = Plan(
+            self._folder.name,
+            kinds=workload["kinds"] or list(KINDS),
+            every=workload["every"],
+            check_frequency=workload["check_frequency"],
+            first_step=self._draft.first_step,
+        )
+        sources, optimizers = Sources(), describe_optimizers(self._optimizers)
+        self._recorder = recorder = Recorder(plan, lambda: sources.describe() | optimizers)
+        recorder.summary.local_ranks = 1
+        for label, model in self._models:
+            recorder.models.adopt(model, label)
+        recorder.optimizers = self._optimizers
+        self._hooks = Hooks(recorder)
+        self._hooks.install()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        recorder = self._recorder
+        assert recorder is not None
+        self._hooks.remove()
+        with self._folder:
+            if not recorder.started:
+                recorder.start(())
+            if kind is not None:
+                recorder.close("incomplete", f"the loop raised {kind.__name__}: {error}"[:2000])
+            elif recorder.summary.last_step < self._draft.first_step:
+                recorder.close("incomplete", "step() was never called")
+            else:
+                recorder.close("complete")
+            self._draft.workload.update(
+                determinism="strict" if torch.are_deterministic_algorithms_enabled() else "off",
+                threads=torch.get_num_threads(),
+            )
+            self._store.add_run(take_in(self._store, Path(self._folder.name), self._draft, warmup=1))

@@ -1,0 +1,131 @@
+"""A workload's baselines, as a numbered series of files.
+
+Each file holds every platform's baseline after one move. A move creates the next number exclusively, so of several
+writers that saw the same state, exactly one moves it.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from trainprint.errors import DamagedFileError, UsageError
+from trainprint.store import parquet
+from trainprint.store.records import Baseline, Run, key_of
+from trainprint.store.store import Store
+
+_MOVE_FILE = re.compile(r"(\d{6,})\.parquet")
+
+
+def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The platform fields that differ. One that either side did not record is no change."""
+    return {name: [before[name], after[name]] for name in before if name in after and before[name] != after[name]}
+
+
+def workload_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, list[Any]]:
+    names = dict.fromkeys([*before, *after])
+    return {name: [before.get(name), after.get(name)] for name in names if before.get(name) != after.get(name)}
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """The state of one workload after move `number`."""
+
+    store: Store
+    key: str
+    number: int
+    current: list[Baseline]
+
+    @classmethod
+    def of(cls, store: Store, workload: Mapping[str, Any]) -> Self:
+        return cls.at(store, key_of(workload))
+
+    @classmethod
+    def at(cls, store: Store, key: str, number: int | None = None) -> Self:
+        """The newest state, unless a move's number is given."""
+        if number is None:
+            number = max(move_numbers(store, key), default=0)
+        return cls(store, key, number, store.read_records(move_path(key, number), Baseline) if number else [])
+
+    def nearest(self, platform: Mapping[str, Any]) -> Baseline | None:
+        """The fewest differing fields, then the newest."""
+        return min(
+            self.current,
+            key=lambda known: (len(changes_between(known.platform, platform)), -known.number),
+            default=None,
+        )
+
+    def move(
+        self, run: Run, platform: dict[str, Any], *, action: str, provisional: bool, reason: str
+    ) -> Baseline | None:
+        """Holds `platform` to `run`. None when another writer moved first: read the state again."""
+        assert run.unfit_as_baseline is None and run.fingerprint is not None
+        baseline = Baseline(
+            workload=run.workload,
+            platform=platform,
+            name=run.name,
+            run=run.run,
+            fingerprint=run.fingerprint,
+            node=run.node,
+            provisional=provisional,
+            action=action,
+            reason=reason,
+            moved=datetime.now(UTC),
+            number=self.number + 1,
+        )
+        others = [
+            # Platforms that share a run share the confidence in it.
+            replace(known, provisional=False) if known.run == run.run and not provisional else known
+            for known in self.current
+            if changes_between(known.platform, platform)
+        ]
+        return baseline if self.publish([*others, baseline]) else None
+
+    def publish(self, state: list[Baseline]) -> bool:
+        return self.store.files.create(move_path(self.key, self.number + 1), parquet.encode(Baseline.to_table(state)))
+
+
+def workload_keys(store: Store) -> list[str]:
+    return [name for name in store.files.names("baselines") if re.fullmatch(r"[0-9a-f]{24}", name)]
+
+
+def move_numbers(store: Store, key: str) -> list[int]:
+    matches = (_MOVE_FILE.fullmatch(name) for name in store.files.names(f"baselines/{key}"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def move_path(key: str, number: int) -> str:
+    return f"baselines/{key}/{number:06}.parquet"
+
+
+def all_baselines(store: Store) -> tuple[list[Baseline], list[DamagedFileError]]:
+    """Those that can be read, and why the others cannot."""
+    baselines, damage = [], []
+    for key in workload_keys(store):
+        try:
+            baselines += Baselines.at(store, key).current
+        except DamagedFileError as error:
+            damage.append(error)
+    return baselines, damage
+
+
+def promote(store: Store, run: Run, reason: str) -> Baseline:
+    """Makes `run` the baseline of its workload and platform. It also mends a workload whose last move is damaged."""
+    if run.unfit_as_baseline:
+        raise UsageError(f"run {run.run} cannot be a baseline: {run.unfit_as_baseline}")
+    store.verify_traces(run)
+    while True:
+        state = _last_readable(store, key_of(run.workload))
+        if baseline := state.move(run, run.platform, action="promote", provisional=False, reason=reason):
+            return baseline
+
+
+def _last_readable(store: Store, key: str) -> Baselines:
+    numbers = move_numbers(store, key)
+    for number in reversed(numbers):
+        try:
+            return replace(Baselines.at(store, key, number), number=numbers[-1])
+        except DamagedFileError:
+            continue
+    return Baselines(store, key, max(numbers, default=0), [])

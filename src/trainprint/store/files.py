@@ -1,0 +1,118 @@
+"""The few file operations that a store needs, on a local or network folder."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from trainprint.errors import StoreError, UsageError
+
+
+class Files(Protocol):
+    """Paths are relative, with forward slashes. A file appears whole or not at all, and never changes."""
+
+    location: str
+
+    def open(self, path: str) -> BinaryIO:
+        """Seekable. Raises FileNotFoundError."""
+
+    def create(self, path: str, content: bytes | Path) -> bool:
+        """False, and nothing written, when the file is there already."""
+
+    def exists(self, path: str) -> bool: ...
+
+    def names(self, folder: str) -> list[str]:
+        """The files and folders directly in `folder`, sorted; none when it is not there."""
+
+    def delete(self, path: str) -> None: ...
+
+    def require_writable(self) -> None: ...
+
+
+def open_files(location: str) -> Files:
+    if "://" in location:
+        raise UsageError(f"the store '{location}' is neither a folder nor an s3:// URL")
+    return FolderFiles(Path(location))
+
+
+class FolderFiles:
+    _PROBE_BYTES = 1 << 20
+
+    def __init__(self, root: Path) -> None:
+        self._root = root.expanduser().absolute()
+        self.location = str(self._root)
+        if self._root.is_file():
+            raise UsageError(f"the store '{self.location}' is a file, not a folder")
+
+    def open(self, path: str) -> BinaryIO:
+        with self._explained("read"):
+            return open(f"{self.location}/{path}", "rb")
+
+    def create(self, path: str, content: bytes | Path) -> bool:
+        target = self._root / path
+        if target.exists():
+            return False
+        with self._explained("write to"), self._draft(target.parent, content) as draft:
+            try:
+                # A link fails if the name is taken, also on NFS, where a rename would replace the file.
+                os.link(draft, target)
+            except FileExistsError:
+                return False
+            _sync_folder(target.parent)
+        return True
+
+    def exists(self, path: str) -> bool:
+        return (self._root / path).exists()
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            with self._explained("read"):
+                return sorted(name for name in os.listdir(self._root / folder) if not name.startswith("."))
+        except FileNotFoundError:
+            return []
+
+    def delete(self, path: str) -> None:
+        with self._explained("delete from"):
+            (self._root / path).unlink(missing_ok=True)
+
+    def require_writable(self) -> None:
+        with self._explained("write to"), self._draft(self._root / "runs", bytes(self._PROBE_BYTES)):
+            pass
+
+    @contextmanager
+    def _draft(self, folder: Path, content: bytes | Path) -> Iterator[Path]:
+        """The content on disk under a hidden name, which Parquet readers pass over."""
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f".{uuid.uuid4().hex}.draft"
+        try:
+            with draft.open("xb") as file:
+                if isinstance(content, bytes):
+                    file.write(content)
+                else:
+                    with content.open("rb") as source:
+                        shutil.copyfileobj(source, file)
+                file.flush()
+                os.fsync(file.fileno())
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if verb == "read" and isinstance(error, FileNotFoundError):
+                raise
+            raise StoreError(f"cannot {verb} the store '{self.location}': {error.strerror or error}") from error
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

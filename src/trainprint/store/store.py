@@ -1,0 +1,131 @@
+"""Runs, traces, logs and checks in a store. Baselines are in baselines.py."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, TypeVar
+
+import pyarrow as pa
+
+from trainprint.errors import DamagedFileError, StoreError, UsageError, did_you_mean
+from trainprint.store import parquet
+from trainprint.store.files import open_files
+from trainprint.store.records import ID_PATTERN, Check, Record, Run
+
+R = TypeVar("R", bound=Record)
+_SUFFIX = ".parquet"
+_HASH = re.compile(r"[0-9a-f]{64}")
+
+
+class Store:
+    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
+        self.files = open_files(os.fspath(location or os.environ.get("TRAINPRINT_STORE") or "trainprint-store"))
+        self.location = self.files.location
+
+    def full_path(self, path: str) -> str:
+        return f"{self.location.split('?')[0].rstrip('/')}/{path}"
+
+    def read_table(self, path: str, columns: list[str] | None = None) -> pa.Table:
+        with self._open(path) as file:
+            return parquet.decode(file.read(), self.full_path(path), columns)
+
+    @contextmanager
+    def open_verified(self, path: str) -> Iterator[BinaryIO]:
+        """For a file that may be too large to hold in memory."""
+        with self._open(path) as file:
+            parquet.verify(file, self.full_path(path))
+            yield file
+
+    def read_records(self, path: str, kind: type[R]) -> list[R]:
+        table = self.read_table(path)
+        try:
+            records = kind.from_table(table)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise DamagedFileError(f"{self.full_path(path)} is not a {kind.__name__.lower()}: {error}") from error
+        if not records:
+            raise DamagedFileError(f"{self.full_path(path)} is damaged: it has no rows")
+        return records
+
+    def create_record(self, path: str, record: Record) -> None:
+        if not self.files.create(path, parquet.encode(type(record).to_table([record]))):
+            raise StoreError(f"{self.full_path(path)} exists already")
+
+    def ids(self, folder: str) -> list[str]:
+        """Oldest first."""
+        pattern = re.compile(ID_PATTERN + re.escape(_SUFFIX))
+        return [name.removesuffix(_SUFFIX) for name in self.files.names(folder) if pattern.fullmatch(name)]
+
+    def add_run(self, run: Run) -> None:
+        """Call it after the run's traces and logs are in: this file is what makes the run visible."""
+        self.create_record(run_path(run.run), run)
+
+    def run(self, run_id: str) -> Run:
+        return self.read_records(run_path(run_id), Run)[0]
+
+    def find_run(self, reference: str) -> Run:
+        """By id, a prefix of one, `latest` or `NAME@latest`. A rerun is never the latest."""
+        ids = self.ids("runs")
+        if not ids:
+            raise UsageError(f"the store '{self.location}' has no runs")
+        if reference == "latest" or reference.endswith("@latest"):
+            return self._latest(ids, reference.removesuffix("@latest") if "@" in reference else None)
+        found = [run_id for run_id in ids if reference and run_id.startswith(reference)]
+        if len(found) > 1:
+            raise UsageError(f"'{reference}' fits {len(found)} runs, among them {', '.join(found[-3:])}")
+        if not found:
+            raise UsageError(f"no run '{reference}' in the store '{self.location}'. 'trainprint runs' lists them.")
+        return self.run(found[0])
+
+    def verify_traces(self, run: Run) -> None:
+        for rank in run.ranks:
+            for path in (hashed_path("traces", rank["trace"]), hashed_path("rng", rank["rng"])):
+                with self.open_verified(path):
+                    pass
+
+    def add_logs(self, run_id: str, logs: dict[str, bytes]) -> None:
+        for name, text in logs.items():
+            self.files.create(f"logs/{run_id}/{name}", text)
+
+    def logs(self, run_id: str) -> dict[str, str]:
+        """Each log's text, by its full path."""
+        logs = {}
+        for name in self.files.names(f"logs/{run_id}"):
+            with self._open(f"logs/{run_id}/{name}") as file:
+                logs[self.full_path(f"logs/{run_id}/{name}")] = file.read().decode(errors="replace")
+        return logs
+
+    def add_check(self, check: Check) -> None:
+        self.create_record(f"checks/{check.check}{_SUFFIX}", check)
+
+    def check(self, check_id: str) -> Check:
+        return self.read_records(f"checks/{check_id}{_SUFFIX}", Check)[0]
+
+    def _latest(self, ids: list[str], name: str | None) -> Run:
+        # A damaged run raises here: passing over it would hand out an older run as the latest.
+        names = set()
+        for run_id in reversed(ids):
+            run = self.run(run_id)
+            if run.rerun_of is None and name in (None, run.name):
+                return run
+            names.add(run.name)
+        raise UsageError(f"no run is named '{name}' in the store '{self.location}'.{did_you_mean(name or '', names)}")
+
+    def _open(self, path: str) -> BinaryIO:
+        try:
+            return self.files.open(path)
+        except FileNotFoundError:
+            raise DamagedFileError(f"{self.full_path(path)} is missing") from None
+
+
+def run_path(run_id: str) -> str:
+    if not re.fullmatch(ID_PATTERN, run_id):
+        raise DamagedFileError(f"{run_id!r} is not a run's id")
+    return f"runs/{run_id}{_SUFFIX}"
+
+
+def hashed_path(folder: str, content_hash: str) -> str:
+    """Names come out of stored files, and must not lead out of the store."""
+    if not _HASH.fullmatch(content_hash):
+        raise DamagedFileError(f"{content_hash!r} is not the name of a file in {folder}/")
+    return f"{folder}/{content_hash}{_SUFFIX}"

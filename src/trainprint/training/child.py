@@ -1,0 +1,125 @@
+"""The process that trains a built-in workload: `python -m trainprint.training.child FOLDER`."""
+
+import gc
+import os
+import pkgutil
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainprint.errors import EvidenceError, UsageError, did_you_mean
+from trainprint.fingerprint.plan import Plan
+from trainprint.fingerprint.spool import Spool, Summary
+
+if TYPE_CHECKING:
+    from trainprint.settings import Settings
+    from trainprint.workloads.base import Workload
+
+
+def main(folder: Path) -> int:
+    # The collector would spend a fifth of these imports walking objects that all stay.
+    gc.disable()
+    import numpy.random  # noqa: F401
+    import torch
+    import torch._dynamo
+
+    from trainprint.fingerprint.hooks import Hooks
+    from trainprint.fingerprint.operators import trace_operators
+    from trainprint.store import parquet
+    from trainprint.training import determinism
+    from trainprint.training.job import Job, data_file
+    from trainprint.training.loop import Training
+    from trainprint.training.parallelism import Parallelism
+
+    job = Job.wait_for(folder)
+    plan = Plan.load(folder)
+    for impose in (determinism.seed_python, determinism.seed_numpy, determinism.control_torch):
+        impose(plan)
+    # No built-in workload reads memory before writing it, and filling it would be timed as training.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    parallelism = Parallelism()
+    recorder = None
+    try:
+        workload = build_workload(job.settings)
+        prepared = parquet.decode(data_file(folder).read_bytes(), "the prepared data") if job.data_hash else None
+        training = Training(job.settings, workload, prepared, parallelism)
+        recorder = training.build_recorder(plan, {"data": job.data_hash, **_users_code(job.settings)})
+        hooks = Hooks(recorder)
+        trace_operators(recorder, hooks)
+        hooks.install()
+        gc.freeze()
+        gc.enable()
+        training.run(recorder, hooks)
+        recorder.close("complete")
+        parallelism.disconnect()
+    except Exception as error:
+        status, message = _failure(error)
+        if recorder and recorder.started:
+            recorder.close(status, message)
+        else:
+            Spool(folder).save(Summary(parallelism.rank, parallelism.ranks, status=status, error=message))
+        return 1
+    return 0
+
+
+def build_workload(settings: "Settings") -> "Workload":
+    from pydantic import ValidationError
+
+    from trainprint.workloads.base import Workload
+
+    described = settings.workload
+    assert described is not None
+    if settings.config_dir:
+        sys.path[:0] = [str(settings.config_dir), str(settings.config_dir / "workload")]
+    try:
+        kind = pkgutil.resolve_name(described.target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"cannot load the workload's _target_ '{described.target}': {error}") from error
+    if not (isinstance(kind, type) and issubclass(kind, Workload)):
+        raise UsageError(f"the _target_ '{described.target}' is not a subclass of trainprint.workloads.base.Workload")
+    try:
+        return kind.model_validate(described.options)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(["workload", *map(str, problem["loc"])])
+        if problem["type"] == "extra_forbidden":
+            known = [f"workload.{name}" for name in kind.model_fields]
+            raise UsageError(f"there is no setting '{key}'.{did_you_mean(key, known)}") from error
+        raise UsageError(f"{key}: {problem['msg'].removeprefix('Value error, ')}") from error
+
+
+def _users_code(settings: "Settings") -> dict[str, Any]:
+    """An edit to a workload of the user's own is a change of platform, whether or not they raised its revision."""
+    from trainprint.fingerprint.sources import Sources
+
+    assert settings.workload is not None
+    return {} if settings.workload.target.startswith("trainprint.") else Sources().describe()
+
+
+def _failure(error: Exception) -> tuple[str, str]:
+    if isinstance(error, UsageError):
+        return "refused", str(error)
+    if isinstance(error, EvidenceError):
+        print(error, file=sys.stderr)
+        return "unavailable", str(error)
+    traceback.print_exc()
+    return "crashed", f"{type(error).__name__}: {error}"[:2000]
+
+
+def _end_with_parent() -> None:
+    """The parent holds our standard input open, so it ends even if the parent is killed outright."""
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    if "--end-with-parent" in sys.argv:
+        threading.Thread(target=_end_with_parent, daemon=True).start()
+    code = main(Path(sys.argv[1]))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Tearing torch down takes half a second, and all is on disk.
+    os._exit(code)

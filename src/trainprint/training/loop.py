@@ -1,0 +1,171 @@
+"""The one training loop. Workloads supply model, data and loss; precisions and engines plug into it."""
+
+import hashlib
+from contextlib import nullcontext
+from dataclasses import replace
+from time import perf_counter_ns
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from trainprint.errors import UsageError
+from trainprint.fingerprint.hooks import Hooks
+from trainprint.fingerprint.plan import Plan
+from trainprint.fingerprint.recorder import Recorder
+from trainprint.metrics.meters import DeviceTimer
+from trainprint.metrics.summary import summarize_times
+from trainprint.settings import Settings
+from trainprint.training import checkpoints
+from trainprint.training.devices import select_device
+from trainprint.training.memory import require_fit
+from trainprint.training.parallelism import Parallelism
+from trainprint.training.precision import build_precision
+from trainprint.training.scores import Tally
+from trainprint.workloads.base import Batch, Workload
+from trainprint.workloads.portable import permutation
+
+
+class Training:
+    """Builds everything, and refuses what cannot work, before the first step."""
+
+    def __init__(
+        self, settings: Settings, workload: Workload, prepared: pa.Table | None, parallelism: Parallelism
+    ) -> None:
+        assert settings.batch_size is not None
+        self.settings, self.workload, self.parallelism = settings, workload, parallelism
+        self.batch_size = settings.batch_size
+        self.learns = settings.action == "train"
+        self.device = select_device(settings.device, parallelism.local_rank)
+        parallelism.connect(self.device)
+        self.dataset = workload.build_dataset(prepared, settings.seed)
+        self.samples = self.dataset.train if self.learns else self.dataset.evaluation or self.dataset.train
+        # Inference leaves no sample out; training drops the last partial batch.
+        self.steps_per_epoch = (len(self.samples) + (0 if self.learns else self.batch_size - 1)) // self.batch_size
+        if self.steps_per_epoch == 0:
+            raise UsageError(
+                f"the training set has {len(self.samples)} samples, fewer than batch_size={self.batch_size}: "
+                "no step could be taken. Lower batch_size."
+            )
+        require_fit(
+            workload,
+            self.dataset,
+            device=self.device,
+            batch_size=self.batch_size // parallelism.ranks,
+            training=self.learns,
+            processes=parallelism.local_ranks,
+        )
+        self.precision = build_precision(settings.precision, self.device)
+        model = workload.build_model(self.dataset)
+        workload.initialize(model, settings.seed)
+        if settings.init_from:
+            checkpoints.load_weights(settings.init_from, model)
+        self.model = self.precision.prepare(model.to(self.device)).train(self.learns)
+        self.optimizer = parallelism.build_optimizer(workload, self.model) if self.learns else None
+        self.forward = parallelism.wrap(self.model) if self.learns else self.model
+        # Building drew from the generator, by amounts that are the model library's business.
+        torch.manual_seed(settings.seed + parallelism.rank)
+        self.tally = Tally()
+        self.first_step = self._resume() + 1 if settings.resume else 1
+        limits = [settings.steps, settings.epochs and settings.epochs * self.steps_per_epoch]
+        self.last_step = self.first_step if settings.dry_run else min(limit for limit in limits if limit)
+        if self.last_step < self.first_step:
+            raise UsageError(f"{settings.resume} is at step {self.first_step - 1} already: raise steps or epochs")
+        self._order: tuple[int, torch.Tensor] | None = None
+
+    def build_recorder(self, plan: Plan, platform: dict[str, Any]) -> Recorder:
+        if source := self.settings.resume or self.settings.init_from:
+            with source.open("rb") as file:
+                platform = platform | {"checkpoint": hashlib.file_digest(file, "sha256").hexdigest()[:16]}
+        plan = replace(plan, first_step=self.first_step, last_step=self.last_step)
+        recorder = Recorder(plan, lambda: self.precision.platform() | platform)
+        recorder.summary.metrics["dataset"] = self.dataset.name
+        recorder.models.adopt(self.model)
+        recorder.optimizers = [self.optimizer] if self.optimizer else []
+        return recorder
+
+    def run(self, recorder: Recorder, hooks: Hooks) -> None:
+        timer, device_times = DeviceTimer(self.device), []
+        recorder.use_model(recorder.models.known[0])
+        for step in range(self.first_step, self.last_step + 1):
+            batch = self.batch(step)
+            recorder.spent_ns = 0
+            began = perf_counter_ns()
+            timer.start()
+            batch = batch.to(self.device)
+            output, loss = self.step(batch)
+            device_times.append(timer.stop())
+            recorder.end_step(loss, (perf_counter_ns() - began - recorder.spent_ns) / 1e6)
+            self.tally.add(loss, self.workload.logits(output), batch.target)
+            del output, loss
+            if step == self.first_step:
+                self.precision.verify()
+            if step % self.steps_per_epoch == 0 or step == self.last_step:
+                # A dry run's steps are compared with a whole run's, which does not evaluate here.
+                hooks.active = not self.settings.dry_run
+                recorder.summary.epochs.append(self._end_epoch(step))
+            self._save_if_due(step)
+        if timed := [time for time in device_times[self.settings.warmup :] if time is not None]:
+            recorder.summary.metrics |= summarize_times(timed, "device_time")
+
+    def batch(self, step: int) -> Batch:
+        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        if self._order is None or self._order[0] != epoch:
+            count, shuffled = len(self.samples), self.dataset.shuffle and self.learns
+            self._order = epoch, permutation(count, self.settings.seed, epoch) if shuffled else torch.arange(count)
+        positions = self._order[1][place * self.batch_size : (place + 1) * self.batch_size]
+        return self.samples.take(self.parallelism.share(positions))
+
+    def step(self, batch: Batch) -> tuple[Any, torch.Tensor]:
+        precision = self.precision
+        with precision.scope(), nullcontext() if self.learns else torch.no_grad():
+            with precision.autocast():
+                output = self.forward(**batch.inputs)
+                loss = self.workload.loss(output, batch)
+            if self.optimizer:
+                precision.scaler.scale(loss).backward()
+                precision.scaler.step(self.optimizer)
+                precision.scaler.update()
+                self.optimizer.zero_grad()
+        return output, loss.detach()
+
+    def _end_epoch(self, step: int) -> dict[str, Any]:
+        figures = self.tally.scores(self.workload, self.parallelism, "train" if self.learns else "eval")
+        if step % self.steps_per_epoch == 0:
+            self.tally = Tally()
+        if self.learns and self.dataset.evaluation is not None:
+            figures |= self._evaluate().scores(self.workload, self.parallelism, "eval")
+        return {"epoch": (step - 1) // self.steps_per_epoch + 1, "step": step, **figures}
+
+    def _evaluate(self) -> Tally:
+        samples, tally = self.dataset.evaluation, Tally()
+        assert samples is not None
+        self.model.eval()
+        with self.precision.scope(), torch.no_grad(), self.precision.autocast():
+            for positions in torch.arange(len(samples)).split(self.batch_size):
+                if len(share := self.parallelism.share(positions)):
+                    batch = samples.take(share).to(self.device)
+                    output = self.model(**batch.inputs)
+                    tally.add(self.workload.loss(output, batch), self.workload.logits(output), batch.target)
+        self.model.train()
+        return tally
+
+    def _save_if_due(self, step: int) -> None:
+        folder, every = self.settings.checkpoint.dir, self.settings.checkpoint.every
+        if folder and self.optimizer and (step == self.last_step or (every and step % every == 0)):
+            checkpoints.save_checkpoint(
+                folder / f"step-{step:06}.pt",
+                model=self.model,
+                optimizer=self.optimizer,
+                scaler=self.precision.scaler,
+                step=step,
+                extra={"tally": vars(self.tally)},
+            )
+
+    def _resume(self) -> int:
+        assert self.settings.resume and self.optimizer
+        step, extra = checkpoints.resume(
+            self.settings.resume, model=self.model, optimizer=self.optimizer, scaler=self.precision.scaler
+        )
+        self.tally = Tally(**extra["tally"])
+        return step
