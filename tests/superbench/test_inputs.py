@@ -46,6 +46,11 @@ def test_other_spellings_of_the_data_change_nothing(result, data, monkeypatch):
     assert clean.data[0]["host"] == "é"
 
 
+def test_rules_pasted_from_a_web_page_work(result):
+    pasted = RULES.replace(" ", "\N{NO-BREAK SPACE}").replace("variance", "Variance")
+    assert diagnose(result, rules=pasted).data == diagnose(result).data
+
+
 def test_anchors_and_merges_work(result):
     rules = "superbench:\n  var: [&v {function: variance, categories: Other}]\n  rules:\n    high:\n      <<: *v\n"
     assert diagnose(result, rules=rules + RULES.split("variance\n")[1]).data == diagnose(result).data
@@ -87,6 +92,8 @@ MULTI = RULES.replace("variance", "multi_rules").replace("x > 1", 'x["later"] > 
         ("rules", "", "holds no rules"),
         ("rules", "superbench: {rule: 1}", "has no 'rules'. Is it misspelt as 'rule'?"),
         ("rules", RULES.replace("'", ""), "line 5: not valid YAML"),
+        ("rules", RULES.replace("'", ""), "needs quotes"),
+        ("rules", RULES.replace("criteria", "comment"), "has no 'criteria'.\n"),
         ("rules", RULES.replace("x > 1", "open(x)"), "line 5: rule 'high': 'criteria' is refused: the call of 'open'"),
         ("rules", RULES.replace("x > 1", "x + 1"), "no True or False"),
         ("rules", RULES.replace("variance", "varience"), "Did you mean 'variance'?"),

@@ -1,11 +1,12 @@
 """Reads a rule file's YAML within bounds, as nodes that know their lines. It constructs no object."""
 
+import difflib
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
-from trainprint.errors import UsageError, did_you_mean
+from trainprint.errors import UsageError
 from trainprint.superbench.json_objects import text_chunks
 
 _MOST_CHARACTERS = 1 << 22
@@ -40,8 +41,9 @@ class Entry:
 
     def required(self, key: str, children: dict[str, "Entry"]) -> "Entry":
         if key not in children or children[key].is_null:
-            near = did_you_mean(key, children.keys() - {key})
-            raise UsageError(f"{self.place} has no '{key}'." + near.replace("Did you mean", "Is it misspelt as"))
+            near = difflib.get_close_matches(key, children.keys() - {key}, n=1, cutoff=0.75)
+            hint = f" Is it misspelt as '{near[0]}'?" if near else ""
+            raise UsageError(f"{self.place} has no '{key}'.{hint}")
         return children[key]
 
     def text(self) -> str:
@@ -81,12 +83,17 @@ class Entry:
 
 def read_yaml(path: Path) -> Entry:
     text = "".join(text_chunks(path, _MOST_CHARACTERS, _MOST_CHARACTERS))
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # Rules are often pasted from a web page.
     try:
         _check_bounds(text, path)
         root = yaml.compose(text, _LOADER)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " A criteria with ': ' in it needs quotes." if "mapping values" in str(error.problem) else ""
+        hint = (
+            " A criteria with ': ' in it needs quotes."
+            if "lambda" in "".join(text.split("\n")[line - 1 : line])
+            else ""
+        )
         cause = ", ".join(filter(None, (error.context, error.problem)))
         raise UsageError(f"{path}, line {line}: not valid YAML ({cause}).{hint}") from error
     except yaml.YAMLError as error:

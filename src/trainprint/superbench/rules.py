@@ -51,7 +51,7 @@ def read_diagnosis_rules(path: Path, warnings: list[str]) -> list[DiagnosisRule]
             raise UsageError(f"{keys['store'].place} must be true or false.")
         function, criteria = "value", None
         if not store or ("criteria" in keys and not keys["criteria"].is_null):
-            function = rule.required("function", keys).text()
+            function = rule.required("function", keys).text().lower()
             if function not in _FUNCTIONS:
                 raise UsageError(
                     f"{keys['function'].place} is '{function}', not one of {', '.join(_FUNCTIONS)}."
