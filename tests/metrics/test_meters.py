@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from unittest import mock
 
 import psutil
@@ -33,3 +35,13 @@ def test_peak_host_memory_outlasts_the_allocation():
     resident = psutil.Process().memory_info().rss
     del block
     assert 0.98 * resident <= peak_host_memory() < psutil.virtual_memory().total
+
+
+def test_peak_host_memory_is_not_inherited_over_exec():
+    # A stand-in for torch keeps the second program far smaller than the first.
+    second = (
+        "import sys, types; sys.modules['torch'] = types.SimpleNamespace(device=str, Event=str);"
+        "from trainprint.metrics.meters import peak_host_memory; print(peak_host_memory())"
+    )
+    first = f"import os, sys; block = b'x' * (128 << 20); os.execv(sys.executable, [sys.executable, '-c', {second!r}])"
+    assert 1 << 20 < int(subprocess.check_output([sys.executable, "-c", first])) < 100 << 20
