@@ -143,6 +143,13 @@ class Settings(Section):
             raise ValueError(f"the workload '{self.workload.name}' makes its own data, and takes no data.* setting")
         return self
 
+    def as_overridable(self) -> dict[str, Any]:
+        """With each value under the key that overrides it."""
+        values = self.model_dump(mode="json")
+        if workload := values["workload"]:
+            workload |= workload.pop("options")
+        return values
+
     def identity(self) -> dict[str, Any]:
         """The workload: what decides the bits by design."""
         common = {

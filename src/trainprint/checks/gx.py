@@ -1,7 +1,6 @@
 """Runs Great Expectations on a table. No other module imports it."""
 
 import functools
-import gc
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trainprint.errors import UsageError, did_you_mean
+from trainprint.imports import quick_imports
 from trainprint.offline import switch_off_telemetry
 
 if TYPE_CHECKING:
@@ -35,15 +35,8 @@ class Outcome:
 def load() -> Any:
     """The library, which takes seconds to import. Call it early, while something else is starting too."""
     switch_off_telemetry()
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            import great_expectations
-    finally:
-        gc.freeze()
-        if was_collecting:
-            gc.enable()
+    with quick_imports(), warnings.catch_warnings(action="ignore"):
+        import great_expectations
     logging.getLogger("great_expectations").setLevel(logging.CRITICAL)
     return great_expectations
 

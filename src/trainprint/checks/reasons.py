@@ -90,7 +90,9 @@ def size_in_words(size: float | None, precision: str | None) -> str:
 def _unfinished(case: Case) -> str:
     for label, examined in (("run", case.first), ("rerun", case.second)):
         if examined and not examined.run.complete:
-            return f"The {label} did not finish: {(examined.run.error or examined.run.status).rstrip('.')}."
+            logs = list(case.store.logs(examined.run.run))
+            kept = f" Its log is {logs[0]}" if len(logs) == 1 else f" Its logs are beside {logs[0]}" if logs else ""
+            return f"The {label} did not finish: {(examined.run.error or examined.run.status).rstrip('.')}.{kept}"
     if case.first.run.dry:
         return "The dry run took its one step, which is too little to pass. Run again without dry_run."
     assert case.baseline_run is not None

@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from trainprint.checks import gx
 from trainprint.checks.gx import Expectation, Outcome
+from trainprint.datasets.cache import PreparedData, prepared_data
 from trainprint.datasets.prepared import column_values, describe
 from trainprint.errors import UsageError
-from trainprint.settings import Expectations
+from trainprint.settings import Expectations, Settings
 from trainprint.store.records import Run
+from trainprint.store.store import Store
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,15 @@ def passed(outcomes: Sequence[Outcome]) -> bool:
     return all(outcome.success for outcome in outcomes)
 
 
-def require_valid(expectations: Expectations) -> None:
-    """So that a mistake in them costs no training."""
+def get_ready(expectations: Expectations) -> None:
+    """Before training: a mistake in them then costs none, and loading the library disturbs no timed step."""
+    gx.load()
     for expectation in (*expectations.data, *expectations.steps, *expectations.run):
         gx.build(expectation)
+
+
+def checked_data(settings: Settings, store: Store) -> PreparedData | None:
+    return prepared_data(settings, store, lambda table: require_good_data(table, settings.expectations.data))
 
 
 def require_good_data(table: pa.Table, users: Sequence[Expectation]) -> None:

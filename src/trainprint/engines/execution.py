@@ -4,13 +4,12 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection
-
+from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from trainprint.engines.launchers import SCRIPT_LOG, launch_script, launch_workload
+from trainprint.engines.launchers import SCRIPT_LOG, environment, launch_script, launch_workload
 from trainprint.engines.processes import Ending, Launch
 from trainprint.errors import UsageError
 from trainprint.fingerprint.plan import KINDS, Plan
@@ -41,12 +40,14 @@ class Execution:
         rerun_of: str | None = None,
         remedies: Collection[str] = (),
         operators: dict[str, Any] | None = None,
+        variables: Mapping[str, str | None] = {},
         show_output: bool = True,
     ) -> None:
+        """`remedies` are imposed beyond the settings; `variables` set, or with None unset, in the environment."""
         # A repeat must not overwrite what the first execution saved.
         self.settings = settings.model_copy(update={"checkpoint": CheckpointSettings()}) if rerun_of else settings
         self._rerun_of, self._remedies, self._operators = rerun_of, remedies, operators
-        self._show_output = show_output
+        self._variables, self._show_output = variables, show_output
         self._launch: Launch | None = None
         self._ending: Ending | None = None
         self._shown_bytes = 0
@@ -57,7 +58,7 @@ class Execution:
         try:
             self.plan.save()
             if self.settings.workload:
-                self._launch = launch_workload(self.settings, self.plan)
+                self._launch = launch_workload(self.settings, self.plan, environment(self.plan, self._variables))
         except BaseException:
             self.__exit__()
             raise
@@ -71,7 +72,7 @@ class Execution:
         self._id, self._started = new_id(), datetime.now(UTC)
         self._platform = _script_platform(self.settings)
         if self._launch is None:
-            self._launch = launch_script(self.settings, self.plan)
+            self._launch = launch_script(self.settings, self.plan, environment(self.plan, self._variables))
         else:
             if data:
                 data_file(self.folder).write_bytes(data.content)

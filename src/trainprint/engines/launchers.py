@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from trainprint.engines.processes import Launch
@@ -12,18 +13,17 @@ _ATTACH_FOLDER = Path(__file__).parent.parent / "attach" / "startup"
 SCRIPT_LOG = "script.log"
 
 
-def launch_workload(settings: Settings, plan: Plan) -> Launch:
+def launch_workload(settings: Settings, plan: Plan, variables: dict[str, str]) -> Launch:
     """The processes load torch, then wait for their job."""
     folder = Path(plan.folder)
     command = [sys.executable, "-P", "-m", "trainprint.training.child", str(folder), "--end-with-parent"]
-    return Launch(command, folder, environment(plan), log="rank-0.log", hold_stdin=True)
+    return Launch(command, folder, variables, log="rank-0.log", hold_stdin=True)
 
 
-def launch_script(settings: Settings, plan: Plan) -> Launch:
+def launch_script(settings: Settings, plan: Plan, variables: dict[str, str]) -> Launch:
     folder = Path(plan.folder)
     run_dir = folder / "run_dir"
     run_dir.mkdir()
-    variables = environment(plan)
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ATTACH_FOLDER), os.environ.get("PYTHONPATH")]))
     # After the user's own folders, so that `python` and `torchrun` are found where the environment is not activated.
     variables["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
@@ -31,9 +31,10 @@ def launch_script(settings: Settings, plan: Plan) -> Launch:
     return Launch(command, folder, variables, log=SCRIPT_LOG)
 
 
-def environment(plan: Plan) -> dict[str, str]:
+def environment(plan: Plan, changes: Mapping[str, str | None]) -> dict[str, str]:
     """What must be set before a process starts."""
-    variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    variables = {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+    variables["PYTHONUNBUFFERED"] = "1"
     if plan.hash_seed is not None:
         variables["PYTHONHASHSEED"] = str(plan.hash_seed)
     if plan.threads is not None:

@@ -7,8 +7,8 @@ import torch
 
 from trainprint.fingerprint.digest import UnreadableTensorError, describe
 from trainprint.fingerprint.digest_queue import DigestQueue
-from trainprint.fingerprint.sizes import Size, measure, read_sizes
 from trainprint.fingerprint.digest_value import DIGEST_BYTES
+from trainprint.fingerprint.sizes import Size, measure, read_sizes
 
 
 class Keys:

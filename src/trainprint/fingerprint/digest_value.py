@@ -70,9 +70,14 @@ def block_key(block: int) -> int:
     return splitmix64(BLOCK_WORDS + block) | 1
 
 
+def element_bytes(dtype: str) -> int | None:
+    """None where the digested bytes are not just the elements in order."""
+    return 1 if dtype.startswith(("float8_", "float4_")) else _ITEM_BYTES.get(dtype)
+
+
 def locate(expected: Digest, actual: Digest) -> Location:
     """The one element, and its one bit, by which two tensors differ, as far as their digests prove it."""
-    item_bytes = 1 if expected.dtype.startswith(("float8_", "float4_")) else _ITEM_BYTES.get(expected.dtype)
+    item_bytes = element_bytes(expected.dtype)
     if item_bytes is None or (expected.dtype, tuple(expected.shape)) != (actual.dtype, tuple(actual.shape)):
         return Location()
     before, after = struct.unpack("<4Q", expected.value), struct.unpack("<4Q", actual.value)

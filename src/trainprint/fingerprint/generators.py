@@ -17,7 +17,9 @@ def generator_digests(device: torch.device) -> dict[str, str]:
     digests["python"] = f"{hash(random.getstate()[1]) % 2**64:016x}"
     if numpy_random := sys.modules.get("numpy.random"):
         state = numpy_random.get_state(legacy=False)["state"]
-        digests["numpy"] = _hex(state["key"].tobytes() + b"%d" % state["pos"] if "pos" in state else repr(state).encode())
+        digests["numpy"] = _hex(
+            state["key"].tobytes() + b"%d" % state["pos"] if "pos" in state else repr(state).encode()
+        )
     return digests
 
 

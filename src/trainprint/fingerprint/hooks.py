@@ -229,7 +229,9 @@ class Hooks:
         self._optimizer_steps += 1
         if self._after_step:
             if self._calls == 0 and self._recorder.models.known:
-                self._recorder.note("Left out: inputs and activations, since no module was called outside compiled code.")
+                self._recorder.note(
+                    "Left out: inputs and activations, since no module was called outside compiled code."
+                )
             self._recorder.optimizers = [optimizer]
             self._recorder.end_step()
             self._after_step()

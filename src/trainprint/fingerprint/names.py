@@ -82,7 +82,9 @@ class Models:
         # Without a collection, a dead container that holds the module would name it in some runs only.
         gc.collect()
         # isinstance would read __class__, which wakes lazy proxies.
-        everything = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+        everything = [
+            item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)
+        ]
         holders: dict[int, list[tuple[str, str, nn.Module]]] = {}
         for module in everything:
             for key, held in (torch_internals.children(module) | torch_internals.own_parameters(module)).items():

@@ -75,7 +75,13 @@ class OperatorTracer(TorchDispatchMode):
         if phase == "optimizer":
             # Its operators read what the one before has just written, and that was digested as an output.
             inputs = [tensor for tensor in inputs if id(tensor) not in self._seen_by_optimizer]
-        row: dict[str, Any] = {"operator": str(func), "phase": phase, "module": module, "source": source, "generator": None}
+        row: dict[str, Any] = {
+            "operator": str(func),
+            "phase": phase,
+            "module": module,
+            "source": source,
+            "generator": None,
+        }
         row["shapes"] = [list(describe(tensor)[1]) for tensor in _tensors([*args, *kwargs.values()])]
         row["inputs"] = self._digest(inputs)
         if roles.random:

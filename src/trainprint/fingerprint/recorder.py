@@ -109,7 +109,9 @@ class Recorder:
         self._add_many(self._initial or self._step, "buffer", model.buffers())
         self.spent_ns += perf_counter_ns() - began
 
-    def enter_model(self, model: Model, name: str, evaluating: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def enter_model(
+        self, model: Model, name: str, evaluating: bool, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
         self.use_model(model)
         # An evaluation belongs to the step before it, so that a run resumed from there lines up with this one.
         if evaluating and model.trained and not self._step.ids and self._initial is None:

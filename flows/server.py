@@ -1,0 +1,116 @@
+"""Prefect's server as a process of ours, and the settings that keep Prefect quiet and offline."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from trainprint.errors import EvidenceError
+from trainprint.offline import switch_off_telemetry
+
+_START_SECONDS = 180
+_STOP_SECONDS = 10
+_EMBEDDED = {
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    "PREFECT_SERVER_UI_ENABLED": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    # Task states reach the database in batches, and this server is about to stop.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "1",
+}
+
+
+def prepare_prefect() -> Path:
+    """Call it before Prefect is imported. Returns the folder that holds the history."""
+    switch_off_telemetry()
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+    # One for each host: home folders are often on NFS, where two hosts must not share an SQLite file.
+    home = Path(os.environ.get("PREFECT_HOME") or state / "trainprint" / f"prefect-{socket.gethostname()}").expanduser()
+    try:
+        home.mkdir(parents=True, exist_ok=True, mode=0o700)
+    except OSError as error:
+        raise EvidenceError(
+            f"cannot create Prefect's folder {home}: {error.strerror}. Set PREFECT_HOME, or orchestrator=none."
+        ) from error
+    os.environ["PREFECT_HOME"] = str(home)
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+    os.environ["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "false"
+    return home
+
+
+class Server:
+    """A context manager. It returns at once, so that the server's start overlaps the caller's own."""
+
+    def __init__(self, listener: socket.socket, variables: Mapping[str, str]) -> None:
+        self._listener, self._variables = listener, variables
+        self.host, self.port = listener.getsockname()[:2]
+        self.auth = variables.get("PREFECT_SERVER_API_AUTH_STRING")
+
+    @classmethod
+    def embedded(cls) -> Self:
+        """On a free loopback port, with a password that only this process knows."""
+        auth = f"trainprint:{secrets.token_hex(16)}"
+        return cls(socket.create_server(("127.0.0.1", 0)), _EMBEDDED | {"PREFECT_SERVER_API_AUTH_STRING": auth})
+
+    @property
+    def api_url(self) -> str:
+        return f"http://{self.host}:{self.port}/api"
+
+    def __enter__(self) -> Self:
+        home = prepare_prefect()
+        self._log = home / "server.log"
+        variables = {
+            **os.environ,
+            "PREFECT__SERVER_FINAL": "1",
+            "PREFECT_API_URL": self.api_url,
+            "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self.api_url.removesuffix("/api"),
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+            "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
+            **self._variables,
+        }
+        descriptor = self._listener.fileno()
+        with self._listener, self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "trainprint.flows.server_process", str(descriptor)],
+                env=variables,
+                pass_fds=[descriptor],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        return self
+
+    def wait_until_ready(self) -> None:
+        """The socket listens already, so one request waits for the start, and fails if the process does."""
+        if problem := health_problem(self.api_url, _START_SECONDS):
+            raise EvidenceError(
+                f"Prefect's server did not start ({problem}). See {self._log}, or set orchestrator=none."
+            )
+
+    def __exit__(self, *_: object) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+def health_problem(api_url: str, seconds: float) -> str | None:
+    import httpx
+
+    try:
+        is_local = httpx.URL(api_url).host in ("127.0.0.1", "localhost", "::1")
+        # A proxy in the environment would carry even a loopback request outward.
+        response = httpx.get(f"{api_url.rstrip('/')}/health", timeout=seconds, trust_env=not is_local)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        return str(error) or type(error).__name__
+    return None if response.status_code in (200, 401, 403) else f"status {response.status_code}"

@@ -1,0 +1,73 @@
+"""Prefect's server on a socket that it inherits. It stops when its standard input closes, so it is never orphaned."""
+
+import fcntl
+import gc
+import os
+import socket
+import sys
+import threading
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import IO, Any
+
+
+def main(descriptor: int) -> None:
+    home = Path(os.environ["PREFECT_HOME"])
+    running: list[Any] = []
+    threading.Thread(target=_stop_with_parent, args=(running,), daemon=True).start()
+    gc.disable()
+    # Servers that start together would race the database's migration. The file says which version last finished one.
+    lock = (home / "migration.lock").open("a+")
+    if _is_migrated(lock, home):
+        os.environ["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = "false"
+        lock.close()
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(), log_level="warning", lifespan="on", timeout_graceful_shutdown=2)
+    )
+    gc.freeze()
+    gc.enable()
+    running.append(server)
+    if not lock.closed:
+        threading.Thread(target=_unlock_once_started, args=(server, lock, home), daemon=True).start()
+    server.run([socket.socket(fileno=descriptor)])
+    os._exit(0 if server.started else 1)
+
+
+def _is_migrated(lock: IO[str], home: Path) -> bool:
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    lock.seek(0)
+    stamp = _stamp(home)
+    return stamp is not None and lock.read() == stamp
+
+
+def _stamp(home: Path) -> str | None:
+    """None for a database other than the folder's own, of which we know nothing."""
+    is_elsewhere = any(name.startswith("PREFECT_") and "DATABASE_CONNECTION_URL" in name for name in os.environ)
+    if is_elsewhere or not (home / "prefect.db").exists():
+        return None
+    return f"{metadata.version('prefect')} {(home / 'prefect.db').stat().st_ino}"
+
+
+def _unlock_once_started(server: Any, lock: IO[str], home: Path) -> None:
+    while not server.started:
+        time.sleep(0.02)
+    with lock:
+        lock.truncate(0)
+        lock.write(_stamp(home) or "")
+
+
+def _stop_with_parent(running: list[Any]) -> None:
+    while os.read(0, 1):
+        pass
+    if not running:
+        os._exit(0)
+    running[0].should_exit = True
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

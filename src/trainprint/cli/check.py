@@ -1,0 +1,47 @@
+"""`check` and `compare`: questions about stored runs."""
+
+import argparse
+from functools import partial
+
+from trainprint.cli.jobs import add_overrides
+from trainprint.cli.output import Commands, add_command, emit
+from trainprint.cli.verdict_view import draw_check, draw_comparison
+from trainprint.errors import UsageError
+
+RUN_HELP = "an id, a prefix of one, 'latest' or 'NAME@latest'"
+
+
+def register(commands: Commands) -> None:
+    check = add_command(commands, "check", _check, "the verdict on a stored run, with no rerun")
+    check.add_argument("run", metavar="RUN", help=RUN_HELP)
+    add_overrides(check, "baseline.missing=fail check.allow_drift=true")
+    compare = add_command(
+        commands, "compare", _compare, "whether two stored runs are equal, and where they first differ"
+    )
+    compare.add_argument("first", metavar="A", help=RUN_HELP)
+    compare.add_argument("second", metavar="B", help=RUN_HELP)
+
+
+def _check(args: argparse.Namespace) -> int:
+    from trainprint.checks.case import Policy
+    from trainprint.flows.chains import check_chain
+    from trainprint.flows.configure import configure, key_of_override
+    from trainprint.store.store import Store
+
+    settings = configure(args.overrides, config_dir=args.config_dir)
+    for key in map(key_of_override, args.overrides):
+        if key.split(".")[0] not in ("baseline", "check", "expectations", "orchestrator"):
+            raise UsageError(f"'{key}' cannot change a stored run. check takes baseline.*, check.* and expectations.")
+    store = Store(args.store)
+    policy = Policy(settings.baseline, settings.check, settings.expectations)
+    check = check_chain(store, store.find_run(args.run).run, policy)
+    emit(args, check.to_json(), partial(draw_check, check))
+    return check.exit_code
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from trainprint.checks.comparison import compare
+
+    comparison = compare(args.first, args.second, store=args.store)
+    emit(args, comparison.to_json(), partial(draw_comparison, comparison))
+    return 0 if comparison.equal else 1

@@ -1,0 +1,108 @@
+"""Runs, verdicts and comparisons as people see them in a terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from trainprint.cli.tables import cell, print_line, print_table
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from trainprint.checks.comparison import Comparison
+    from trainprint.store.records import Check, Run
+    from trainprint.store.store import Store
+
+_LOG_LINES = 15
+_SPREAD_ROWS = 8
+
+
+def print_headline(console: "Console", word: str, exit_code: int, subject: str = "") -> None:
+    console.print(word.upper(), style={0: "bold green", 1: "bold red"}.get(exit_code, "bold yellow"), end="  ")
+    print_line(console, subject)
+
+
+def print_paragraph(console: "Console", text: str) -> None:
+    """Folded at words on a terminal, and on one line for a pipe."""
+    from trainprint.superbench.names import printable
+
+    console.print(printable(text), soft_wrap=not console.is_terminal)
+
+
+def print_facts(console: "Console", facts: Mapping[str, Any]) -> None:
+    for name, value in facts.items():
+        if value:
+            print_line(console, f"  {name:<12}{value}")
+
+
+def draw_check(check: "Check", console: "Console") -> None:
+    from trainprint.report.text import ADVICE, headline
+
+    device = f" ({check.device['name']})" if check.device else ""
+    print_headline(console, headline(check), check.exit_code, f"{cell(check.name)} on {check.node}{device}")
+    for text in (check.reason, *check.notes):
+        print_paragraph(console, text)
+    facts = {"run": check.run, "rerun": check.rerun, "baseline": check.baseline, "report": check.report}
+    print_facts(console, {"training": metrics_in_words(check.metrics), **facts})
+    if check.next != "none":
+        locate = f" To look for the operator: trainprint explain {check.run}" if _can_be_explained(check) else ""
+        print_paragraph(console, f"Next: {ADVICE[check.next]}{locate}")
+
+
+def draw_run(run: "Run", console: "Console") -> None:
+    print_headline(console, "recorded" if run.complete else run.status, 0 if run.complete else 3, cell(run.name))
+    for text in filter(None, (run.error, *run.notes)):
+        print_paragraph(console, text)
+    facts = {"run": run.run, "steps": run.last_step, "fingerprint": run.fingerprint}
+    print_facts(console, {"training": metrics_in_words(run.metrics), **facts})
+
+
+def draw_epochs(run: "Run", console: "Console") -> None:
+    if len(run.epochs) > 1:
+        print_table(
+            console, list(run.epochs[-1]), [[row.get(name) for name in run.epochs[-1]] for row in run.epochs[-10:]]
+        )
+
+
+def draw_comparison(comparison: "Comparison", console: "Console") -> None:
+    print_headline(console, "equal" if comparison.equal else "different", 0 if comparison.equal else 1)
+    for text in (comparison.reason, *comparison.notes):
+        print_paragraph(console, text)
+    if spread := comparison.spread:
+        shown: Sequence[Any] = (
+            spread
+            if len(spread) <= _SPREAD_ROWS
+            else [*spread[: _SPREAD_ROWS - 2], spread[len(spread) // 2 + 2], spread[-1]]
+        )
+        rows = [(each.step, f"{each.differing} of {each.compared}", each.size and f"{each.size:.1e}") for each in shown]
+        console.print()
+        print_table(console, ["step", "tensors that differ", "largest relative difference"], rows)
+    if comparison.changes:
+        console.print()
+        print_table(
+            console, ["changed", "first", "second"], [(name, *pair) for name, pair in comparison.changes.items()]
+        )
+
+
+def draw_log_end(store: "Store", run: "Run", console: "Console") -> None:
+    """Of a run that failed. A script's output has been shown as it came."""
+    if run.complete or (run.settings or {}).get("script"):
+        return
+    for path, text in store.logs(run.run).items():
+        if lines := text.splitlines()[-_LOG_LINES:]:
+            print_line(console, f"The end of {path}:")
+            for line in lines:
+                print_line(console, f"  | {line}")
+
+
+def metrics_in_words(metrics: Mapping[str, Any]) -> str:
+    quality = [
+        f"{name.replace('_', ' ')} {value:.4g}"
+        for name, value in metrics.items()
+        if name.startswith(("train_", "eval_")) and value is not None
+    ]
+    step_time = metrics.get("step_time_mean_ms")
+    return ", ".join(quality + ([f"{step_time:,.1f} ms a step"] if step_time else []))
+
+
+def _can_be_explained(check: "Check") -> bool:
+    return check.verdict in ("corrupt", "drift", "nondeterministic") and check.divergence is not None

@@ -1,0 +1,170 @@
+"""`audit`: does a training repeat, and if not, which smallest set of remedies makes it?"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from trainprint.checks.alignment import Side
+from trainprint.checks.comparison import Comparison, compare_runs
+from trainprint.checks.divergence import Divergence
+from trainprint.diagnosis.repeat import train_and_store
+from trainprint.engines.execution import Execution
+from trainprint.report.progress import announce
+from trainprint.settings import Settings
+from trainprint.store.records import Run
+from trainprint.store.store import Store
+
+# Cheapest first. Seeds cost nothing, deterministic algorithms some speed, and one thread most.
+REMEDIES = {
+    "seed": [
+        "random.seed({seed}); numpy.random.seed({seed}); torch.manual_seed({seed})",
+        "# and give each numpy.random.default_rng() a seed",
+    ],
+    "hash_seed": ["# in the shell, before Python starts: export PYTHONHASHSEED=0", "# or sort what comes out of a set"],
+    "deterministic_algorithms": [
+        "torch.use_deterministic_algorithms(True)",
+        '# on a GPU, before its first use: os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"',
+    ],
+    "single_thread": ["torch.set_num_threads(1)"],
+}
+_CONFIRMING_RUNS = 2
+
+
+@dataclass(frozen=True)
+class Variant:
+    setting: str
+    value: str
+    settings: Settings
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Variation:
+    """One value of a varied setting, beside its first value. `moves_bits` is None where that cannot be told."""
+
+    setting: str
+    value: str
+    against: str
+    moves_bits: bool | None
+    reason: str
+    divergence: Divergence | None = None
+
+
+@dataclass(frozen=True)
+class Audit:
+    reproducible: bool | None
+    """None when a run did not finish."""
+    reason: str
+    runs: list[str]
+    """Those in the store: the runs with no remedy."""
+    divergence: Divergence | None = None
+    remedies: list[str] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    variations: list[Variation] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    runs: list[Run]
+    disagreement: Comparison | None = None
+
+    @property
+    def failure(self) -> str | None:
+        return None if self.runs[-1].complete else self.runs[-1].error
+
+    @property
+    def agrees(self) -> bool:
+        return self.runs[-1].complete and self.disagreement is None
+
+
+class Auditor:
+    def __init__(self, settings: Settings, store: Store, scratch: Store, runs: int) -> None:
+        self._settings, self._store, self._scratch, self._runs = settings, store, scratch, runs
+        self._notes: list[str] = []
+
+    def audit(self, varied: Sequence[Sequence[Variant]]) -> Audit:
+        plain = self._trial(self._settings, (), self._runs, self._store)
+        ids = [run.run for run in plain.runs]
+        self._notes += plain.runs[0].notes
+        if plain.failure:
+            return Audit(None, f"Run {len(ids)} did not finish: {plain.failure}.", ids, notes=self._notes)
+        if any(run.nonfinite for run in plain.runs):
+            self._notes.append("There is NaN or infinity in the loss or the weights.")
+        if plain.disagreement is None:
+            result = Audit(True, f"{len(ids)} runs in fresh processes agree in every digest.", ids)
+        else:
+            remedies, outcome = self._find_remedies()
+            lines = [line.format(seed=self._settings.seed) for name in remedies for line in REMEDIES[name]]
+            reason = f"The runs disagree. {plain.disagreement.reason} {outcome}"
+            result = Audit(False, reason, ids, plain.disagreement.divergence, list(remedies), lines)
+        if varied and not (result.reproducible or result.remedies):
+            self._notes.append("Nothing was varied: that needs a training that repeats.")
+            varied = []
+        variations = [each for variants in varied for each in self._vary(variants, result.remedies)]
+        return replace(result, variations=variations, notes=list(dict.fromkeys(self._notes)))
+
+    def _find_remedies(self) -> tuple[tuple[str, ...], str]:
+        """Each alone, then all at once to see that any set can help, then the sets in between."""
+        usable = []
+        for name in REMEDIES:
+            trial = self._try((name,))
+            if trial.agrees:
+                return (name,), self._cured((name,))
+            if not trial.failure:
+                usable.append(name)
+        if len(usable) < 2 or not (together := self._try(tuple(usable))).agrees:
+            remains = (
+                f" With all of them: {together.disagreement.reason}"
+                if len(usable) > 1 and together.disagreement
+                else ""
+            )
+            return (), f"No remedy helps, alone or together.{remains}"
+        smaller = (each for size in range(2, len(usable)) for each in itertools.combinations(usable, size))
+        by_cost = sorted(smaller, key=lambda each: (len(each), [usable.index(name) for name in reversed(each)]))
+        remedies = next((each for each in by_cost if self._try(each).agrees), tuple(usable))
+        return remedies, self._cured(remedies)
+
+    def _cured(self, remedies: Sequence[str]) -> str:
+        return f"With {' and '.join(remedies)}, {self._runs} runs agree, and {_CONFIRMING_RUNS} more confirm it."
+
+    def _try(self, remedies: tuple[str, ...]) -> _Trial:
+        trial = self._trial(self._settings, remedies, self._runs + _CONFIRMING_RUNS, self._scratch)
+        if trial.failure:
+            self._notes.append(f"With {' and '.join(remedies)} the training fails: {trial.failure}")
+        return trial
+
+    def _vary(self, variants: Sequence[Variant], remedies: Sequence[str]) -> list[Variation]:
+        trials = [self._trial(each.settings, remedies, 2, self._scratch, each.variables) for each in variants]
+        variations = []
+        for variant, trial in zip(variants[1:], trials[1:], strict=True):
+            unusable = [
+                (each.value, tried) for each, tried in ((variants[0], trials[0]), (variant, trial)) if not tried.agrees
+            ]
+            moves, divergence = None, None
+            if unusable:
+                value, tried = unusable[0]
+                reason = f"With {variant.setting}={value}: {tried.failure or 'the training does not repeat'}."
+            else:
+                comparison = compare_runs(*(Side(self._scratch, each.runs[0]) for each in (trials[0], trial)))
+                moves, reason, divergence = not comparison.equal, comparison.reason, comparison.divergence
+            variations.append(Variation(variant.setting, variant.value, variants[0].value, moves, reason, divergence))
+        return variations
+
+    def _trial(
+        self, settings: Settings, remedies: Sequence[str], count: int, store: Store, variables: Mapping[str, str] = {}
+    ) -> _Trial:
+        """Stops at the first run that fails, or disagrees with the first."""
+        runs: list[Run] = []
+        while len(runs) < count:
+            label = f"run {len(runs) + 1} of up to {count}" + (f" with {' and '.join(remedies)}" if remedies else "")
+            announce(label)
+            is_first = store is self._store and not runs
+            with Execution(settings, remedies=remedies, variables=variables, show_output=is_first) as execution:
+                runs.append(train_and_store(execution, label, data_from=self._store, into=store))
+            if not runs[-1].complete:
+                break
+            comparison = compare_runs(Side(store, runs[0]), Side(store, runs[-1]))
+            if not comparison.equal:
+                return _Trial(runs, comparison)
+        return _Trial(runs)

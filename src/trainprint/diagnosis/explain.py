@@ -1,0 +1,206 @@
+"""`explain`: the first operator whose inputs agree and whose output does not."""
+
+import difflib
+import math
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from trainprint.checks.alignment import Side
+from trainprint.checks.comparison import compare_runs
+from trainprint.checks.divergence import Divergence, place_in_words
+from trainprint.diagnosis.replay import Operators, Replay, Replayer
+from trainprint.diagnosis.ulps import Distance, distance
+from trainprint.errors import EvidenceError, UsageError
+from trainprint.store.baselines import Baselines
+from trainprint.store.records import Run
+from trainprint.store.store import Store
+
+# Two replays of a race can agree by chance.
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    phase: str
+    module: str | None
+    source: str | None
+    input_shapes: list[list[int]]
+    output_shape: list[int]
+    dtype: str
+    difference: Distance | None = None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    reason: str
+    run: str
+    against: str
+    divergence: Divergence | None = None
+    found: bool = True
+    """False where the replays left the cause open."""
+    operator: Operator | None = None
+    """None unless one was found at fault."""
+    reproducer: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    position: int
+    other_position: int
+    output: int
+    ours: dict[str, Any]
+    theirs: dict[str, Any]
+
+
+def default_counterpart(store: Store, run: Run) -> Run:
+    """The baseline; else the newest other run of the workload, one that differs if there is any."""
+    baseline = Baselines.of(store, run.workload).nearest(run.platform)
+    if baseline and baseline.run != run.run:
+        return store.run(baseline.run)
+    equal = None
+    for run_id in reversed(store.ids("runs")):
+        other = store.run(run_id)
+        if other.run != run.run and other.workload == run.workload and other.fingerprint:
+            if other.fingerprint != run.fingerprint:
+                return other
+            equal = equal or other
+    if equal is None:
+        raise UsageError(f"run {run.run} has no baseline and no other run of its workload. Name one with --against.")
+    return equal
+
+
+def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explanation:
+    comparison = compare_runs(Side(replayer.store, against), Side(replayer.store, run))
+    result = Explanation(comparison.reason, run.run, against.run, comparison.divergence)
+    if comparison.divergence is None:
+        return replace(result, found=comparison.equal, reason=f"There is nothing to explain. {comparison.reason}")
+    if comparison.origin in ("data", "initial_state", "generator") or comparison.divergence.step < run.first_step:
+        return replace(result, reason=f"No operator is at fault. {comparison.reason}")
+    step, rank = comparison.divergence.step, comparison.divergence.rank
+    saved = replayer.saved_step(against, step)
+    theirs = None if saved else replayer.replay(against, step)
+    reference = (theirs.operators if theirs else saved or {}).get(rank, [])
+    for _ in range(_TRIES if run.workload.get("determinism") == "off" else 1):
+        ours = replayer.replay(run, step, sample=bool(saved))
+        if suspect := _first_suspect(ours.operators.get(rank, []), reference):
+            break
+    if not reference or not ours.operators.get(rank):
+        raise EvidenceError(f"no operator was traced at step {step} on rank {rank}")
+    notes = [note for note in (_stray_note(run, ours, step), _stray_note(against, theirs, step)) if note]
+    result = replace(result, notes=notes)
+    if suspect is None:
+        return replace(result, found=False, reason=_no_suspect(comparison.divergence, against, ours, theirs))
+    operator = _describe(suspect)
+    if cause := _input_difference(suspect):
+        return replace(result, reason=f"No operator computed wrongly. {_in_words(operator)} {cause}")
+    difference = _keep_tensors(replayer, run, None if saved else against, step, rank, suspect, output)
+    operator = replace(operator, difference=difference or _sampled_difference(suspect))
+    reason = f"{_in_words(operator)} has equal inputs and an output that differs{_size_in_words(operator.difference)}."
+    script = output / "reproduce.py"
+    return replace(result, reason=reason, operator=operator, reproducer=str(script) if script.exists() else None)
+
+
+def _first_suspect(ours: Operators, theirs: Operators) -> _Suspect | None:
+    names = [[row["operator"] for row in side] for side in (ours, theirs)]
+    # Other software may run other operators; those that both ran still line up.
+    matcher = difflib.SequenceMatcher(None, *names, autojunk=False)
+    blocks = [(0, 0, len(ours))] if names[0] == names[1] else matcher.get_matching_blocks()
+    for start, other_start, length in blocks:
+        for offset in range(length):
+            one, other = ours[start + offset], theirs[other_start + offset]
+            for output, pair in enumerate(zip(one["outputs"], other["outputs"], strict=False)):
+                if pair[0]["digest"] != pair[1]["digest"]:
+                    return _Suspect(start + offset, other_start + offset, output, one, other)
+    return None
+
+
+def _input_difference(suspect: _Suspect) -> str | None:
+    if suspect.ours["generator"] != suspect.theirs["generator"]:
+        return "draws random numbers from a generator whose state differs."
+    ours, theirs = ([tensor["digest"] for tensor in side["inputs"]] for side in (suspect.ours, suspect.theirs))
+    if ours == theirs:
+        return None
+    return (
+        "is the first whose output differs, but its input differs already, and no traced operator made it so: it "
+        "changed in memory, in a collective, outside torch, or in an earlier step."
+    )
+
+
+def _keep_tensors(
+    replayer: Replayer, run: Run, against: Run | None, step: int, rank: int, suspect: _Suspect, output: Path
+) -> Distance | None:
+    """Saves the reproducer, and measures the difference on the whole output where both sides can be had here."""
+    name, dtype = f"output-{suspect.output}.bin", suspect.ours["outputs"][suspect.output]["dtype"]
+    replayer.replay(run, step, keep=(rank, suspect.position, output))
+    ours = (output / name).read_bytes() if (output / name).exists() else None
+    for path in output.glob("output-*.bin"):
+        path.unlink()
+    for _ in range(_TRIES if against and ours is not None else 0):
+        assert against is not None and ours is not None
+        with tempfile.TemporaryDirectory() as folder:
+            replayer.replay(against, step, keep=(rank, suspect.other_position, Path(folder)))
+            found = distance(dtype, ours, Path(folder, name).read_bytes()) if Path(folder, name).exists() else None
+        if found is None or found.differing:
+            return found
+    return None
+
+
+def _sampled_difference(suspect: _Suspect) -> Distance | None:
+    ours, theirs = (side["outputs"][suspect.output] for side in (suspect.ours, suspect.theirs))
+    if not (ours["sample"] and theirs["sample"]):
+        return None
+    found = distance(ours["dtype"], bytes.fromhex(ours["sample"]), bytes.fromhex(theirs["sample"]))
+    return found and replace(found, sampled=found.compared < math.prod(ours["shape"]))
+
+
+def _describe(suspect: _Suspect) -> Operator:
+    row, output = suspect.ours, suspect.ours["outputs"][suspect.output]
+    return Operator(
+        row["operator"], row["phase"], row["module"], row["source"], row["shapes"], output["shape"], output["dtype"]
+    )
+
+
+def _in_words(operator: Operator) -> str:
+    where = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
+    module = f" of '{operator.module}'" if operator.module else ""
+    source = f" ({operator.source})" if operator.source else ""
+    return f"{operator.name}, in {where[operator.phase]}{module}{source},"
+
+
+def _size_in_words(difference: Distance | None) -> str:
+    if difference is None:
+        return ""
+    sampled = " sampled" if difference.sampled else ""
+    return f": {difference.differing:,} of {difference.compared:,}{sampled} elements, by up to {difference.max_ulps:,} ulps"
+
+
+def _stray_note(run: Run, replay: Replay | None, step: int) -> str | None:
+    if replay is None or replay.strays_at is None:
+        return None
+    place = place_in_words(replay.strays_at)
+    if replay.strays_at.step < step:
+        return (
+            f"The replay of {run.run} strays from its trace before the bad step, at {place}: it may show another cause."
+        )
+    return f"The replay of {run.run} does not repeat its trace, from {place}."
+
+
+def _no_suspect(divergence: Divergence, against: Run, ours: Replay, theirs: Replay | None) -> str:
+    if theirs and theirs.strays_at and not ours.strays_at:
+        return (
+            f"This machine does not give the bits of {against.run}, so both replays agree. Where that run was made, "
+            f"trace the step, and bring it over: trainprint explain {against.run} --save-step {divergence.step}"
+        )
+    if ours.strays_at:
+        return (
+            f"The fault did not come back: in the replay, every operator of step {divergence.step} agrees. It was at "
+            f"{place_in_words(divergence)}. One that fires now and then needs a soak: trainprint run duration=30m"
+        )
+    return (
+        f"Every operator of step {divergence.step} agrees, and the difference is still there, at "
+        f"{place_in_words(divergence)}. It arose outside them: in memory, in a collective, or in an evaluation."
+    )

@@ -1,0 +1,126 @@
+"""Runs a stored run again up to one step, with every operator of that step digested."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from trainprint.checks.alignment import Side
+from trainprint.checks.comparison import compare_runs
+from trainprint.checks.divergence import Divergence
+from trainprint.diagnosis.repeat import train_and_store
+from trainprint.engines.execution import Execution
+from trainprint.errors import EvidenceError, UsageError
+from trainprint.fingerprint.plan import NUMERIC_VARIABLES
+from trainprint.report.progress import announce
+from trainprint.settings import Settings
+from trainprint.store import parquet
+from trainprint.store.records import Run
+from trainprint.store.store import Store
+
+Operators = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Replay:
+    run: Run
+    operators: dict[int, Operators]
+    """By rank."""
+    strays_at: Divergence | None
+    """Where it first parts from the run that it replays."""
+
+
+@dataclass(frozen=True)
+class Replayer:
+    store: Store
+    scratch: Store
+    script: list[str] | None = None
+    """In place of the stored command."""
+
+    def replay(self, run: Run, step: int, *, sample: bool = False, keep: tuple[int, int, Path] | None = None) -> Replay:
+        """`keep=(rank, position, folder)` saves that operator's tensors there."""
+        settings = self._settings(run, step)
+        announce(f"replaying {run.run} up to step {step}")
+        with Execution(
+            settings,
+            rerun_of=run.run,
+            remedies=run.workload.get("remedies") or (),
+            operators={"step": step, "sample": sample, "keep": keep and keep[:2]},
+            variables={name: run.platform[name] for name in NUMERIC_VARIABLES if name in run.platform},
+            show_output=False,
+        ) as execution:
+            again = train_and_store(execution, "replaying", data_from=self.store, into=self.scratch)
+            files = execution.folder.glob("operators-*.json")
+            operators = {int(path.stem.partition("-")[2]): json.loads(path.read_text()) for path in files}
+            if keep and (execution.folder / "kept").exists():
+                shutil.copytree(execution.folder / "kept", keep[2], dirs_exist_ok=True)
+        if not operators:
+            raise EvidenceError(f"the replay of {run.run} did not reach step {step}: {again.error or 'it ended first'}")
+        strays_at = compare_runs(Side(self.store, run), Side(self.scratch, again)).divergence
+        return Replay(again, operators, strays_at)
+
+    def save_step(self, run: Run, step: int) -> str:
+        """Stores the step's operators, for an `explain` on another machine or under other software."""
+        if not run.first_step <= step <= run.last_step:
+            raise UsageError(f"run {run.run} has steps {run.first_step} to {run.last_step}, and no step {step}")
+        replay = self.replay(run, step, sample=True)
+        if replay.strays_at:
+            raise EvidenceError(
+                f"the replay strays from run {run.run} at step {replay.strays_at.step}, '{replay.strays_at.tensor}', so "
+                "it cannot stand for that run. Trace the step on the machine and software that made it."
+            )
+        rows = [
+            {"rank": rank, "operator": row["operator"], "details": json.dumps(row)}
+            for rank, operators in sorted(replay.operators.items())
+            for row in operators
+        ]
+        self.store.files.create(_step_path(run, step), parquet.encode(pa.Table.from_pylist(rows)))
+        return self.store.full_path(_step_path(run, step))
+
+    def saved_step(self, run: Run, step: int) -> dict[int, Operators] | None:
+        if not self.store.files.exists(_step_path(run, step)):
+            return None
+        operators: dict[int, Operators] = {}
+        for row in self.store.read_table(_step_path(run, step)).to_pylist():
+            operators.setdefault(row["rank"], []).append(json.loads(row["details"]))
+        return operators
+
+    def _settings(self, run: Run, step: int) -> Settings:
+        if run.settings is None and not self.script:
+            raise UsageError(f"run {run.run} was recorded inside its own loop: give its command after '--'")
+        stored = run.settings or _as_script(run)
+        if self.script:
+            if stored["workload"]:
+                raise UsageError(f"run {run.run} is of a built-in workload, and takes no command")
+            stored = stored | {"script": self.script}
+        elif self.store.files.exists(f"imported/{run.run}") and not _is_built_in(stored):
+            raise UsageError(
+                f"run {run.run} was imported, and trainprint runs no code that an archive names. Give its command "
+                "after '--', or trace the step where the run was made: trainprint explain RUN --save-step STEP"
+            )
+        fault = stored.get("fault") or {}
+        changes = {
+            "steps": step,
+            "warmup": 0,
+            "dry_run": False,
+            "fault": fault if (fault.get("step") or 0) <= step else {},
+        }
+        return Settings.model_validate(stored | changes)
+
+
+def _is_built_in(settings: dict[str, Any]) -> bool:
+    target = (settings["workload"] or {}).get("target", "")
+    launches_nothing = not settings.get("script") and settings.get("engine", {}).get("name") in ("single", "ddp", "ps")
+    return launches_nothing and target.startswith("trainprint.workloads.") and not settings.get("config_dir")
+
+
+def _as_script(run: Run) -> dict[str, Any]:
+    recorded = {name: run.workload[name] for name in ("check_frequency", "every", "kinds", "first_step")}
+    return {"workload": None, "name": run.name, "node": run.node, "determinism": "off", "threads": None, **recorded}
+
+
+def _step_path(run: Run, step: int) -> str:
+    return f"operators/{run.run}/step-{step}.parquet"

@@ -1,0 +1,36 @@
+"""How far two tensors are apart, from their bytes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainprint.fingerprint.digest_value import element_bytes
+
+
+@dataclass(frozen=True)
+class Distance:
+    differing: int
+    compared: int
+    max_ulps: int
+    """In units of the last place; for integers, the plain difference."""
+    sampled: bool = False
+
+
+def distance(dtype: str, one: bytes, other: bytes, *, sampled: bool = False) -> Distance | None:
+    """None for a dtype whose bytes are not just its elements."""
+    width = element_bytes(dtype)
+    if width is None or len(one) != len(other):
+        return None
+    is_float = "float" in dtype or dtype.startswith("complex")
+    width //= 2 if dtype.startswith("complex") else 1
+    ours, theirs = (_ordered(np.frombuffer(each, f"<u{width}"), is_float, "int" in dtype[:3]) for each in (one, other))
+    gaps = np.maximum(ours, theirs) - np.minimum(ours, theirs)
+    return Distance(int(np.count_nonzero(gaps)), len(gaps), int(gaps.max(initial=0)), sampled)
+
+
+def _ordered(bits: np.ndarray, is_float: bool, is_signed: bool) -> np.ndarray:
+    """Unsigned integers in the order of the values, with neighbours one apart."""
+    sign = bits.dtype.type(1 << (8 * bits.itemsize - 1))
+    if is_float:
+        return np.where(bits & sign, ~bits, bits | sign)
+    return bits ^ sign if is_signed else bits

@@ -1,0 +1,26 @@
+"""The tasks from a data file to a stored run."""
+
+from trainprint.checks.suites import checked_data
+from trainprint.datasets.cache import PreparedData
+from trainprint.engines.execution import Execution
+from trainprint.report.progress import progress_bar
+from trainprint.settings import Settings
+from trainprint.store.store import Store
+from trainprint.tasks.task import task
+
+
+@task
+def prepare_data(settings: Settings, store: Store) -> PreparedData | None:
+    return checked_data(settings, store)
+
+
+@task
+def train(execution: Execution, data: PreparedData | None, label: str) -> None:
+    with progress_bar(label) as progress:
+        execution.train(data, progress)
+
+
+@task
+def store_fingerprints(execution: Execution, store: Store) -> str:
+    """The run's id."""
+    return execution.store(store).run
