@@ -46,7 +46,8 @@ class Baselines:
         """The newest state, unless a move's number is given."""
         if number is None:
             number = max(move_numbers(store, key), default=0)
-        return cls(store, key, number, store.read_records(move_path(key, number), Baseline) if number else [])
+        rows = store.read_records(move_path(key, number), Baseline) if number else []
+        return cls(store, key, number, [row for row in rows if row.action != "rollback"])
 
     def nearest(self, platform: Mapping[str, Any]) -> Baseline | None:
         """The fewest differing fields, then the newest."""

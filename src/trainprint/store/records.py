@@ -148,20 +148,27 @@ class Baseline(Record):
     node: str
     provisional: bool
     action: str
-    """create, inherit, confirm, promote or rollback."""
+    """create, inherit, confirm, promote, import or rollback. A rollback's row notes the move, and is no baseline."""
     reason: str
     moved: datetime
     number: int
     """Of the move, counted from 1 within the workload."""
+    restores: int | None = None
+    """For a rollback, the move whose state it brought back."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         **dict.fromkeys(("name", "run", "fingerprint", "node", "action", "reason"), pa.string()),
         "provisional": pa.bool_(),
         "moved": TIME,
         "number": pa.int64(),
+        "restores": pa.int64(),
         "workload": JSON,
         "platform": JSON,
     }
+
+    @property
+    def key(self) -> str:
+        return key_of(self.workload)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,100 @@
+"""`trainprint runs` and `trainprint show`."""
+
+import argparse
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from trainprint.cli.output import Commands, add_command, emit
+from trainprint.cli.tables import print_fields, print_line, print_table, warn, whole_number
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from trainprint.errors import StoreError
+    from trainprint.store.records import Check, Run
+
+_LISTED = ("run", "name", "node", "started", "status", "last_step", "fingerprint", "rerun_of", "faulted", "dry")
+_MOST_EPOCHS_SHOWN = 20
+
+
+def register(commands: Commands) -> None:
+    runs = add_command(commands, "runs", _list, "List the stored runs, newest last.")
+    runs.add_argument("--name", help="only the runs of this name")
+    runs.add_argument("--node", help="only the runs on this node")
+    runs.add_argument("--limit", type=whole_number, metavar="N", help="only the newest N")
+    show = add_command(commands, "show", _show, "Show one run, with its checks.")
+    show.add_argument("run", metavar="RUN", help="an id, a prefix of one, latest or NAME@latest")
+
+
+def _list(args: argparse.Namespace) -> int:
+    from trainprint.store.listing import readable
+    from trainprint.store.store import Store
+
+    store = Store(args.store)
+    problems: list[StoreError] = []
+    newest_first = readable(store.run, reversed(store.ids("runs")), problems)
+    chosen = (run for run in newest_first if args.name in (None, run.name) and args.node in (None, run.node))
+    listed, rows = [], []
+    for run in islice(chosen, args.limit):
+        fields = run.to_json()
+        listed.append({name: fields[name] for name in _LISTED})
+        fingerprint = run.fingerprint and run.fingerprint[:12]
+        rows.append([run.run, run.name, run.node, _standing(run), run.last_step, fingerprint])
+    warn(problems)
+
+    def draw(console: "Console") -> None:
+        if rows:
+            print_table(console, ["run", "name", "node", "status", "steps", "fingerprint"], reversed(rows))
+        else:
+            print_line(console, f"No runs to list in the store '{store.location}'.")
+
+    emit(args, listed[::-1], draw)
+    return 0
+
+
+def _show(args: argparse.Namespace) -> int:
+    from trainprint.store.listing import checks_of
+    from trainprint.store.store import Store
+
+    store = Store(args.store)
+    run = store.find_run(args.run)
+    problems: list[StoreError] = []
+    checks = checks_of(store, run, problems)
+    logs = [store.full_path(f"logs/{run.run}/{name}") for name in store.files.names(f"logs/{run.run}")]
+    warn(problems)
+    document = run.to_json() | {"checks": [check.to_json() for check in checks], "logs": logs}
+    emit(args, document, partial(_draw_run, run, checks, logs))
+    return 0
+
+
+def _standing(run: "Run") -> str:
+    marks = {"rerun": run.rerun_of, "faulted": run.faulted, "dry": run.dry, "non-finite": run.nonfinite}
+    return ", ".join([run.status, *(word for word, applies in marks.items() if applies)])
+
+
+def _draw_run(run: "Run", checks: list["Check"], logs: list[str], console: "Console") -> None:
+    facts = {
+        "name": run.name,
+        "node": run.node,
+        "started (UTC)": run.started,
+        "status": _standing(run),
+        "error": run.error,
+        "rerun of": run.rerun_of,
+        "steps": f"{run.first_step} to {run.last_step}" if run.last_step >= run.first_step else "none",
+        "fingerprint": run.fingerprint,
+    }
+    print_fields(console, f"Run {run.run}", facts)
+    sections = {"Workload": run.workload, "Platform": run.platform, "Device": run.device, "Metrics": run.metrics}
+    for title, fields in sections.items():
+        print_fields(console, title, fields)
+    if epochs := run.epochs[-_MOST_EPOCHS_SHOWN:]:
+        console.print("\nEpochs" + f" (the last {len(epochs)})" * (len(epochs) < len(run.epochs)), style="bold")
+        names = list(dict.fromkeys(name for epoch in epochs for name in epoch))
+        print_table(console, names, ([epoch.get(name) for name in names] for epoch in epochs))
+    verdicts = [f"{check.checked:%Y-%m-%d %H:%M:%S}  {check.verdict}: {check.reason}" for check in checks]
+    for title, lines in {"Notes": run.notes, "Checks": verdicts or ["none"], "Logs": logs}.items():
+        if lines:
+            console.print(f"\n{title}", style="bold")
+        for line in lines:
+            print_line(console, f"  {line}")

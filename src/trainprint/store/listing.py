@@ -1,0 +1,31 @@
+"""Reads many records, where one unreadable file must not hide the others."""
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import TypeVar
+
+from trainprint.errors import DamagedFileError, StoreError
+from trainprint.store.parquet import NewerFormatError
+from trainprint.store.records import Check, Run, id_floor
+from trainprint.store.store import Store
+
+T = TypeVar("T")
+K = TypeVar("K")
+# The node that judged a run may have a clock far behind that of the node that trained.
+_CLOCK_SKEW = timedelta(days=2)
+
+
+def readable(read: Callable[[K], T], keys: Iterable[K], problems: list[StoreError]) -> Iterator[T]:
+    """What `read` gives for each key. Why a file is unreadable goes to `problems`; an unreachable store raises."""
+    for key in keys:
+        try:
+            yield read(key)
+        except (DamagedFileError, NewerFormatError) as error:
+            problems.append(error)
+
+
+def checks_of(store: Store, run: Run, problems: list[StoreError]) -> list[Check]:
+    """Oldest first."""
+    floor = id_floor(run.started - _CLOCK_SKEW)
+    later = [check_id for check_id in store.ids("checks") if check_id >= floor]
+    return [check for check in readable(store.check, later, problems) if run.run in (check.run, check.rerun)]
