@@ -11,9 +11,9 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 from trainprint.errors import DamagedFileError, UsageError
-from trainprint.store import parquet
+from trainprint.store import claims, parquet
 from trainprint.store.records import Baseline, Run, key_of
-from trainprint.store.store import Store
+from trainprint.store.store import Store, run_path
 
 _MOVE_FILE = re.compile(r"(\d{6,})\.parquet")
 
@@ -81,7 +81,10 @@ class Baselines:
             for known in self.current
             if changes_between(known.platform, platform)
         ]
-        return baseline if self.publish([*others, baseline]) else None
+        with claims.claimed(self.store.files, run.run):
+            if not self.store.files.exists(run_path(run.run)):
+                raise DamagedFileError(f"{self.store.full_path(run_path(run.run))} is missing")
+            return baseline if self.publish([*others, baseline]) else None
 
     def publish(self, state: list[Baseline]) -> bool:
         return self.store.files.create(move_path(self.key, self.number + 1), parquet.encode(Baseline.to_table(state)))

@@ -1,14 +1,21 @@
 """The few file operations that a store needs, on a local or network folder."""
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 from trainprint.errors import StoreError, UsageError
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int
+    modified: float
 
 
 class Files(Protocol):
@@ -27,14 +34,22 @@ class Files(Protocol):
     def names(self, folder: str) -> list[str]:
         """The files and folders directly in `folder`, sorted; none when it is not there."""
 
+    def walk(self, folder: str) -> list[Entry]:
+        """Every file at any depth below `folder`, hidden ones too, sorted."""
+
     def delete(self, path: str) -> None: ...
 
     def require_writable(self) -> None: ...
 
 
 def open_files(location: str) -> Files:
-    if "://" in location:
-        raise UsageError(f"the store '{location}' is neither a folder nor an s3:// URL")
+    if location.startswith("s3://"):
+        from trainprint.store.s3_files import S3Files
+
+        return S3Files(location)
+    # pathlib makes s3:/bucket of a URL, and each node would then fill a local folder of that name.
+    if "://" in location or re.match(r"s3:/", location, re.IGNORECASE):
+        raise UsageError(f"a store is a folder or an s3:// URL, and this one starts with '{location.split(':')[0]}:'")
     return FolderFiles(Path(location))
 
 
@@ -44,7 +59,7 @@ class FolderFiles:
     def __init__(self, root: Path) -> None:
         self._root = root.expanduser().absolute()
         self.location = str(self._root)
-        if self._root.is_file():
+        if os.path.isfile(self._root):
             raise UsageError(f"the store '{self.location}' is a file, not a folder")
 
     def open(self, path: str) -> BinaryIO:
@@ -53,19 +68,21 @@ class FolderFiles:
 
     def create(self, path: str, content: bytes | Path) -> bool:
         target = self._root / path
-        if target.exists():
+        if self.exists(path):
             return False
         with self._explained("write to"), self._draft(target.parent, content) as draft:
             try:
                 # A link fails if the name is taken, also on NFS, where a rename would replace the file.
                 os.link(draft, target)
             except FileExistsError:
-                return False
+                # NFS says so too when it repeats a request that had succeeded.
+                return draft.stat().st_nlink > 1
             _sync_folder(target.parent)
         return True
 
     def exists(self, path: str) -> bool:
-        return (self._root / path).exists()
+        with self._explained("read"):
+            return (self._root / path).exists()
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -74,13 +91,33 @@ class FolderFiles:
         except FileNotFoundError:
             return []
 
+    def walk(self, folder: str) -> list[Entry]:
+        entries = []
+        with suppress(FileNotFoundError), self._explained("read"), os.scandir(self._root / folder) as listing:
+            for found in listing:
+                path = f"{folder}/{found.name}".lstrip("/")
+                # One of the store's own folders may be a link to another disk. Deeper links are not followed.
+                if found.is_dir(follow_symlinks=not folder):
+                    entries += self.walk(path) if found.name != "lost+found" else []
+                    continue
+                with suppress(FileNotFoundError):
+                    status = found.stat(follow_symlinks=False)
+                    entries.append(Entry(path, status.st_size, status.st_mtime))
+        return sorted(entries)
+
     def delete(self, path: str) -> None:
         with self._explained("delete from"):
             (self._root / path).unlink(missing_ok=True)
+        if path.count("/") > 1:
+            with suppress(OSError):
+                (self._root / path).parent.rmdir()
 
     def require_writable(self) -> None:
-        with self._explained("write to"), self._draft(self._root / "runs", bytes(self._PROBE_BYTES)):
-            pass
+        with self._explained("write to"), self._draft(self._root / "runs", bytes(self._PROBE_BYTES)) as draft:
+            # Some file systems have no links, and a run could then not be published after its training.
+            link = draft.with_suffix(".link.draft")
+            os.link(draft, link)
+            link.unlink()
 
     @contextmanager
     def _draft(self, folder: Path, content: bytes | Path) -> Iterator[Path]:

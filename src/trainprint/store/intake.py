@@ -25,7 +25,7 @@ def take_in(store: Store, folder: Path, draft: Run, *, warmup: int) -> Run:
     summaries = [summary for summary, _ in processes]
     if not processes:
         return replace(draft, status="incomplete", error=_NO_STEP) if draft.complete else draft
-    traces = [seal(store, summary, spool) for summary, spool in processes]
+    traces = [seal(store, summary, spool, draft.run) for summary, spool in processes]
     lead = summaries[0]
     steps = min(len(trace.step_times_ms) for trace in traces)
     status, error = _outcome(draft, summaries, steps)
@@ -47,7 +47,7 @@ def take_in(store: Store, folder: Path, draft: Run, *, warmup: int) -> Run:
         workload=workload,
         platform=lead.platform | draft.platform,
         device=lead.device,
-        fingerprint=_fingerprint(ranks),
+        fingerprint=run_fingerprint(ranks),
         first_step=lead.first_step,
         last_step=lead.first_step + steps - 1,
         ranks=ranks,
@@ -92,7 +92,7 @@ def _outcome(draft: Run, summaries: list[Summary], steps: int) -> tuple[Status, 
     return "complete", None
 
 
-def _fingerprint(ranks: list[dict[str, Any]]) -> str | None:
+def run_fingerprint(ranks: list[dict[str, Any]]) -> str | None:
     if not any(rank["tensors"] for rank in ranks):
         return None
     if len(ranks) == 1:

@@ -46,6 +46,9 @@ class Record:
             values = [getattr(record, name) for record in records]
             if kind is JSON:
                 columns[name] = pa.array([json.dumps(value) for value in values], pa.string())
+            elif kind == pa.string():
+                # A name from a command line may hold bytes that are not UTF-8.
+                columns[name] = pa.array([value and value.encode(errors="backslashreplace") for value in values], kind)
             else:
                 columns[name] = pa.array(values, kind)
         return pa.table(columns)

@@ -4,17 +4,22 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import pyarrow as pa
 
 from trainprint.errors import DamagedFileError, StoreError, UsageError, did_you_mean
-from trainprint.store import parquet
+from trainprint.store import claims, parquet
 from trainprint.store.files import open_files
 from trainprint.store.records import ID_PATTERN, Check, Record, Run
 
 R = TypeVar("R", bound=Record)
 _SUFFIX = ".parquet"
+_SHARED = {"traces": "trace", "rng": "rng"}
+MOST_RECORD_BYTES = 1 << 28
+MOST_TABLE_BYTES = 1 << 33
+MOST_LOG_BYTES = 1 << 24
 _HASH = re.compile(r"[0-9a-f]{64}")
 
 
@@ -27,8 +32,14 @@ class Store:
         return f"{self.location.split('?')[0].rstrip('/')}/{path}"
 
     def read_table(self, path: str, columns: list[str] | None = None) -> pa.Table:
+        return parquet.decode(self.read_bytes(path, MOST_TABLE_BYTES), self.full_path(path), columns)
+
+    def read_bytes(self, path: str, most_bytes: int) -> bytes:
         with self._open(path) as file:
-            return parquet.decode(file.read(), self.full_path(path), columns)
+            if file.seek(0, os.SEEK_END) > most_bytes:
+                raise DamagedFileError(f"{self.full_path(path)} is larger than {most_bytes >> 20:,} MiB")
+            file.seek(0)
+            return file.read()
 
     @contextmanager
     def open_verified(self, path: str) -> Iterator[BinaryIO]:
@@ -38,10 +49,11 @@ class Store:
             yield file
 
     def read_records(self, path: str, kind: type[R]) -> list[R]:
-        table = self.read_table(path)
+        content = self.read_bytes(path, MOST_RECORD_BYTES)
+        table = parquet.decode_bounded(content, self.full_path(path), parquet.MOST_RECORD_ROWS)
         try:
             records = kind.from_table(table)
-        except (TypeError, ValueError, RecursionError) as error:
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise DamagedFileError(f"{self.full_path(path)} is not a {kind.__name__.lower()}: {error}") from error
         if not records:
             raise DamagedFileError(f"{self.full_path(path)} is damaged: it has no rows")
@@ -59,9 +71,22 @@ class Store:
     def add_run(self, run: Run) -> None:
         """Call it after the run's traces and logs are in: this file is what makes the run visible."""
         self.create_record(run_path(run.run), run)
+        self.release_shared(run)
+
+    def add_shared(self, path: str, content: Path, run_id: str) -> None:
+        """A trace or rng file, which other runs may share. It is safe from `prune` until the run is added."""
+        claims.claim(self.files, Path(path).stem, run_id)
+        self.files.create(path, content)
+
+    def release_shared(self, run: Run) -> None:
+        for path in shared_paths(run):
+            claims.release(self.files, Path(path).stem, run.run)
 
     def run(self, run_id: str) -> Run:
-        return self.read_records(run_path(run_id), Run)[0]
+        run = self.read_records(run_path(run_id), Run)[0]
+        if run.run != run_id:
+            raise DamagedFileError(f"{self.full_path(run_path(run_id))} is damaged: it holds another run")
+        return run
 
     def find_run(self, reference: str) -> Run:
         """By id, a prefix of one, `latest` or `NAME@latest`. A rerun is never the latest."""
@@ -78,20 +103,20 @@ class Store:
         return self.run(found[0])
 
     def verify_traces(self, run: Run) -> None:
-        for rank in run.ranks:
-            for path in (hashed_path("traces", rank["trace"]), hashed_path("rng", rank["rng"])):
-                with self.open_verified(path):
-                    pass
+        for path in shared_paths(run):
+            with self.open_verified(path):
+                pass
 
     def add_logs(self, run_id: str, logs: dict[str, bytes]) -> None:
         for name, text in logs.items():
             self.files.create(f"logs/{run_id}/{name}", text)
 
     def logs(self, run_id: str) -> dict[str, str]:
-        """Each log's text, by its full path."""
+        """Each log's text, by its full path; of a very long one, the end."""
         logs = {}
         for name in self.files.names(f"logs/{run_id}"):
             with self._open(f"logs/{run_id}/{name}") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - MOST_LOG_BYTES))
                 logs[self.full_path(f"logs/{run_id}/{name}")] = file.read().decode(errors="replace")
         return logs
 
@@ -122,6 +147,11 @@ def run_path(run_id: str) -> str:
     if not re.fullmatch(ID_PATTERN, run_id):
         raise DamagedFileError(f"{run_id!r} is not a run's id")
     return f"runs/{run_id}{_SUFFIX}"
+
+
+def shared_paths(run: Run) -> list[str]:
+    paths = (hashed_path(folder, rank[part]) for rank in run.ranks for folder, part in _SHARED.items())
+    return list(dict.fromkeys(paths))
 
 
 def hashed_path(folder: str, content_hash: str) -> str:

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 from trainprint.fingerprint.digest_value import DIGEST_BYTES
 from trainprint.fingerprint.spool import Summary, read_blocks
 from trainprint.store import parquet
+from trainprint.store.records import new_id
 from trainprint.store.store import Store, hashed_path
 
 _KEY_SCHEMA = pa.schema(
@@ -30,7 +31,7 @@ TRACE_SCHEMA = pa.schema(
         ("nonfinite", pa.int64()),
     ]
 )
-_RNG_SCHEMA = pa.schema([("step", pa.int64()), ("generator", pa.string()), ("digest", pa.string())])
+RNG_SCHEMA = pa.schema([("step", pa.int64()), ("generator", pa.string()), ("digest", pa.string())])
 _ROWS_PER_GROUP = 1 << 15
 _STEPS_PER_GROUP = 1 << 11
 _KEY_HASH_BYTES = 16
@@ -45,7 +46,7 @@ class SealedTrace:
     nonfinite_weights: bool = False
 
 
-def seal(store: Store, summary: Summary, spool: Path) -> SealedTrace:
+def seal(store: Store, summary: Summary, spool: Path, run_id: str | None = None) -> SealedTrace:
     """Turns one process's spool into its trace and rng files, in bounded memory."""
     sealer = _Sealer(summary)
     with tempfile.TemporaryDirectory(dir=spool.parent) as folder:
@@ -54,16 +55,36 @@ def seal(store: Store, summary: Summary, spool: Path) -> SealedTrace:
             trace_file.open("w+b") as trace_out,
             rng_file.open("w+b") as rng_out,
             parquet.table_writer(trace_out, TRACE_SCHEMA) as traces,
-            parquet.table_writer(rng_out, _RNG_SCHEMA) as generators,
+            parquet.table_writer(rng_out, RNG_SCHEMA) as generators,
         ):
             for block in read_blocks(spool):
                 if sealer.take(block):
                     sealer.flush(traces, generators)
             sealer.flush(traces, generators)
         sealed = sealer.finish()
-        store.files.create(hashed_path("traces", sealed.entry["trace"]), trace_file)
-        store.files.create(hashed_path("rng", sealed.entry["rng"]), rng_file)
+        owner = run_id or new_id()
+        store.add_shared(hashed_path("traces", sealed.entry["trace"]), trace_file, owner)
+        store.add_shared(hashed_path("rng", sealed.entry["rng"]), rng_file, owner)
     return sealed
+
+
+def key_hash(key: list[Any]) -> bytes:
+    """Of a row's kind, tensor, dtype and shape."""
+    return hashlib.sha256(json.dumps(key).encode()).digest()[:_KEY_HASH_BYTES]
+
+
+def hashed_rows(steps: np.ndarray, key_hashes: np.ndarray, digests: np.ndarray) -> bytes:
+    """What a rank's fingerprint is the SHA-256 of."""
+    return np.hstack([steps.astype("<i8").view(np.uint8).reshape(-1, 8), key_hashes, digests]).tobytes()
+
+
+def trace_name(fingerprint: str, sized_rows_hash: bytes) -> str:
+    """Equal digests with norms at other steps make another file."""
+    return hashlib.sha256(fingerprint.encode() + sized_rows_hash).hexdigest()
+
+
+def rng_line(step: int, generator: str, digest: str) -> bytes:
+    return f"{step} {generator} {digest}\n".encode()
 
 
 class _Sealer:
@@ -82,7 +103,7 @@ class _Sealer:
         step = block["step"]
         for key in block.get("keys", ()):
             self._keys.append(key)
-            self._key_hashes += hashlib.sha256(json.dumps(key).encode()).digest()[:_KEY_HASH_BYTES]
+            self._key_hashes += key_hash(key)
         ids, digests = block["ids"], bytes.fromhex(block["digests"])
         sizes = {row: size for row, *size in block.get("sizes", ())}
         if step == self._summary.last_step:
@@ -98,7 +119,7 @@ class _Sealer:
         self._digests += digests
         for generator, digest in block.get("rng", {}).items():
             self._rng.append({"step": step, "generator": generator, "digest": digest})
-            self._rng_hash.update(f"{step} {generator} {digest}\n".encode())
+            self._rng_hash.update(rng_line(step, generator, digest))
         if "time_ms" in block:
             self._sealed.losses.append(block["loss"])
             self._sealed.step_times_ms.append(block["time_ms"])
@@ -108,7 +129,7 @@ class _Sealer:
         if self._ids:
             traces.write_table(self._table())
         if self._rng:
-            generators.write_table(pa.Table.from_pylist(self._rng, _RNG_SCHEMA))
+            generators.write_table(pa.Table.from_pylist(self._rng, RNG_SCHEMA))
         self._written += len(self._ids)
         self._reset()
 
@@ -120,8 +141,7 @@ class _Sealer:
             "host": self._summary.host,
             "fingerprint": fingerprint,
             "tensors": self._written,
-            # Equal digests with norms at other steps make another file.
-            "trace": hashlib.sha256(fingerprint.encode() + self._sized_rows.digest()).hexdigest(),
+            "trace": trace_name(fingerprint, self._sized_rows.digest()),
             "rng": self._rng_hash.hexdigest(),
         }
         return self._sealed
@@ -131,7 +151,7 @@ class _Sealer:
         steps, ids = np.array(self._steps, "<i8"), np.array(self._ids)
         digests = np.frombuffer(bytes(self._digests), np.uint8).reshape(count, DIGEST_BYTES)
         key_hashes = np.frombuffer(bytes(self._key_hashes), np.uint8).reshape(-1, _KEY_HASH_BYTES)
-        self._fingerprint.update(np.hstack([steps.view(np.uint8).reshape(count, 8), key_hashes[ids], digests]))
+        self._fingerprint.update(hashed_rows(steps, key_hashes[ids], digests))
 
         used, positions = np.unique(ids, return_inverse=True)
         keys = pa.Table.from_pylist(
@@ -156,7 +176,8 @@ def read_steps(store: Store, trace: str) -> Iterator[tuple[int, pa.Table]]:
     """Each recorded step with its rows, in execution order."""
     with store.open_verified(hashed_path("traces", trace)) as file:
         source = pq.ParquetFile(file, pre_buffer=False)
-        held_step, held = 0, []
+        held_step = 0
+        held: list[pa.Table] = []
         for group in range(source.num_row_groups):
             table = source.read_row_group(group, use_threads=False)
             steps = table["step"].to_numpy()

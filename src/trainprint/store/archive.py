@@ -1,0 +1,127 @@
+"""Runs and baselines in one file: an uncompressed ZIP of the store's own files, under their own paths."""
+
+import io
+import json
+import os
+import re
+import shutil
+import uuid
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from trainprint.errors import UsageError
+from trainprint.store.baselines import Baselines, move_path
+from trainprint.store.records import ID_PATTERN
+from trainprint.store.store import Store, run_path, shared_paths
+
+FORMAT = 1
+MOST_BYTES = 64 << 30
+MOST_FILES = 200_000
+_MANIFEST = "trainprint-archive.json"
+_MOST_MANIFEST_BYTES = 1 << 16
+_MOST_DIRECTORY_BYTES = 1 << 25
+_STEP_FILE = r"step-[0-9]{1,12}\.parquet"
+_MEMBER = re.compile(
+    rf"(?:runs/{ID_PATTERN}|(?:traces|rng)/[0-9a-f]{{64}}|baselines/[0-9a-f]{{24}}/[0-9]{{6,12}})\.parquet"
+    rf"|operators/{ID_PATTERN}/{_STEP_FILE}",
+    re.ASCII,
+)
+
+
+def operator_paths(store: Store, run_id: str) -> list[str]:
+    names = store.files.names(f"operators/{run_id}")
+    return [f"operators/{run_id}/{name}" for name in names if re.fullmatch(_STEP_FILE, name)]
+
+
+def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: Sequence[Baselines]) -> list[str]:
+    """Returns the ids of all runs written. The same content always gives the same bytes."""
+    ids = sorted({*run_ids, *(baseline.run for state in states for baseline in state.current)})
+    paths = {move_path(state.key, state.number) for state in states if state.current}
+    for run_id in ids:
+        paths.update([run_path(run_id), *shared_paths(store.run(run_id)), *operator_paths(store, run_id)])
+    if not paths:
+        raise UsageError(f"there is nothing to export: the store '{store.location}' has no baselines. Name a run.")
+    if len(paths) >= MOST_FILES:
+        raise UsageError(f"an archive holds at most {MOST_FILES:,} files: export fewer runs at a time")
+    draft = target.parent / f".{uuid.uuid4().hex}.draft"
+    try:
+        with zipfile.ZipFile(draft, "x") as archive:
+            archive.writestr(_member(_MANIFEST, 0), json.dumps({"format": FORMAT}))
+            for path in sorted(paths):
+                with store.open_verified(path) as source:
+                    member = _member(path, source.seek(0, os.SEEK_END))
+                    source.seek(0)
+                    with archive.open(member, "w") as sink:
+                        shutil.copyfileobj(source, sink, 1 << 22)
+        if draft.stat().st_size > MOST_BYTES:
+            raise UsageError(f"an archive holds at most {MOST_BYTES >> 30} GiB: export fewer runs at a time")
+        os.replace(draft, target)
+    except OSError as error:
+        raise UsageError(f"cannot write '{target}': {error.strerror or error}") from error
+    finally:
+        if os.path.exists(draft):
+            draft.unlink()
+    return ids
+
+
+def unpack(source: Path, folder: Path) -> None:
+    """Copies out the members as plain files, and only under names that a store has."""
+    try:
+        if not source.is_file():
+            raise UsageError(f"there is no file '{source}'")
+        size = source.stat().st_size
+        if size > MOST_BYTES:
+            raise UsageError(f"'{source}' is larger than {MOST_BYTES >> 30} GiB")
+        with _Rationed(io.FileIO(source)) as file, zipfile.ZipFile(file) as archive:
+            for member in _vetted_members(archive, size, source):
+                target = folder / member.filename
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with archive.open(member) as content, target.open("xb") as sink:
+                    shutil.copyfileobj(content, sink)
+    except UsageError:
+        raise
+    except (zipfile.BadZipFile, ValueError, EOFError, RuntimeError, OverflowError) as error:
+        raise UsageError(f"'{source}' is damaged, or is not a trainprint archive: {error}") from error
+    except OSError as error:
+        raise UsageError(f"cannot unpack '{source}' into a temporary folder: {error.strerror or error}") from error
+
+
+def _vetted_members(archive: zipfile.ZipFile, size: int, source: Path) -> list[zipfile.ZipInfo]:
+    members = archive.infolist()
+    if len(members) > MOST_FILES:
+        raise UsageError(f"'{source}' holds more than {MOST_FILES:,} files")
+    packed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
+    if packed or sum(member.file_size for member in members) > size:
+        raise UsageError(f"'{source}' unpacks to more than its own size, which no trainprint archive does")
+    names = archive.namelist()
+    if _MANIFEST not in names or len(set(names)) < len(names):
+        raise ValueError(f"it must hold {_MANIFEST}, and each file once")
+    with archive.open(_MANIFEST) as file:
+        manifest = json.loads(file.read(_MOST_MANIFEST_BYTES))
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise ValueError(f"{_MANIFEST} states no format")
+    if manifest["format"] > FORMAT:
+        raise UsageError(
+            f"'{source}' has format {manifest['format']}, and this release reads up to format {FORMAT}: "
+            "upgrade trainprint"
+        )
+    for name in names:
+        if name != _MANIFEST and not _MEMBER.fullmatch(name):
+            raise ValueError(f"it holds {name[:200]!r}")
+    return [member for member in members if member.filename != _MANIFEST]
+
+
+def _member(path: str, size: int) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(path)
+    member.file_size, member.create_system, member.external_attr = size, 3, 0o100644 << 16
+    return member
+
+
+class _Rationed(io.BufferedReader):
+    """zipfile reads the list of members whole, however long the archive says it is."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > _MOST_DIRECTORY_BYTES:
+            raise ValueError(f"its list of files is longer than {_MOST_DIRECTORY_BYTES >> 20} MiB")
+        return super().read(size)

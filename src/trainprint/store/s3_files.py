@@ -1,0 +1,206 @@
+"""A store in an S3 bucket. pyarrow reads and lists; botocore finds the keys and writes, as pyarrow has no
+conditional PUT.
+"""
+
+import io
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from pyarrow import fs
+
+from trainprint.errors import StoreError, UsageError
+from trainprint.store.files import Entry
+
+_OPTIONS = ("endpoint_override", "scheme", "region")
+_NO_METADATA = "AWS_EC2_METADATA_DISABLED"
+_PROBE = ".conditional-put"
+_CONFLICT_TRIES = 8
+_TRIES = 3
+_CONNECT_SECONDS = 10
+_READ_SECONDS = 60
+_MOST_HELD_BYTES = 1 << 24
+
+
+class S3Files:
+    def __init__(self, url: str) -> None:
+        self._bucket, self._prefix, options = _parse(url)
+        self.location = url
+        self._conditions_hold = False
+        self._keys: Any = None
+        self._filesystem: Any = None
+        with self._explained("open"):
+            session = botocore.session.get_session()
+            if os.environ.get(_NO_METADATA, "").lower() != "false":
+                session.get_component("credential_provider").remove("iam-role")
+            self._credentials = session.get_credentials()
+            if self._credentials is None:
+                raise UsageError(
+                    f"no keys for the store '{url}'. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; "
+                    f"{_NO_METADATA}=false allows an instance's role."
+                )
+            endpoint = options.get("endpoint_override")
+            if endpoint and "://" not in endpoint:
+                endpoint = f"{options.get('scheme', 'https')}://{endpoint}"
+            region = options.get("region") or os.environ.get("AWS_REGION") or session.get_config_variable("region")
+            config = Config(
+                connect_timeout=_CONNECT_SECONDS,
+                read_timeout=_READ_SECONDS,
+                retries={"mode": "standard", "total_max_attempts": _TRIES},
+                # Many S3 servers lack the newer checksums, and our files carry their own.
+                request_checksum_calculation="when_required",
+            )
+            self._client = session.create_client("s3", region or "us-east-1", endpoint_url=endpoint, config=config)
+            self._ca_bundle = session.get_config_variable("ca_bundle")
+
+    def open(self, path: str) -> BinaryIO:
+        with self._explained("read"):
+            file = self._reader().open_input_file(self._address(path))
+            if file.size() > _MOST_HELD_BYTES:
+                return cast(BinaryIO, file)
+            with file:
+                return io.BytesIO(file.read())
+
+    def create(self, path: str, content: bytes | Path) -> bool:
+        if not self._conditions_hold:
+            self.require_writable()
+        if isinstance(content, Path) and self.exists(path):
+            return False
+        token = uuid.uuid4().hex
+        with self._explained("write to"):
+            if self._put_if_absent(path, content, token):
+                return True
+            # If the answer to a first try was lost, the file in the way is our own.
+            found = self._client.head_object(Bucket=self._bucket, Key=self._prefix + path)
+            return token in found["Metadata"].values()
+
+    def exists(self, path: str) -> bool:
+        with self._explained("read"):
+            return bool(self._reader().get_file_info(self._address(path)).type != fs.FileType.NotFound)
+
+    def names(self, folder: str) -> list[str]:
+        names = {found.base_name for found in self._list(folder, recursive=False)}
+        return sorted(name for name in names if not name.startswith("."))
+
+    def walk(self, folder: str) -> list[Entry]:
+        files = (found for found in self._list(folder, recursive=True) if found.is_file)
+        root = len(f"{self._bucket}/{self._prefix}")
+        return sorted(Entry(found.path[root:], found.size, found.mtime.timestamp()) for found in files)
+
+    def delete(self, path: str) -> None:
+        with self._explained("delete from"):
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + path)
+
+    def require_writable(self) -> None:
+        with self._explained("write to"):
+            if self._put_if_absent(_PROBE, b"", "probe") and self._put_if_absent(_PROBE, b"", "probe"):
+                raise StoreError(
+                    f"the server of the store '{self.location}' ignores If-None-Match, so writers would overwrite "
+                    "each other's baselines. Use one that has conditional writes."
+                )
+        self._conditions_hold = True
+
+    def _put_if_absent(self, path: str, content: bytes | Path, token: str) -> bool:
+        request = {"Bucket": self._bucket, "Key": self._prefix + path, "Metadata": {"writer": token}}
+        for attempt in range(_CONFLICT_TRIES):
+            try:
+                with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as body:
+                    self._client.put_object(Body=body, IfNoneMatch="*", **request)
+                return True
+            except ClientError as error:
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if status == 412:
+                    return False
+                if status != 409:
+                    raise
+            # Another PUT of this name is under way, and may yet fail.
+            time.sleep(0.05 * 2**attempt)
+        raise StoreError(f"cannot write to the store '{self.location}': other writes of {path} keep conflicting")
+
+    def _list(self, folder: str, *, recursive: bool) -> list[Any]:
+        with self._explained("read"):
+            selector = fs.FileSelector(self._address(folder), allow_not_found=True, recursive=recursive)
+            return list(self._reader().get_file_info(selector))
+
+    def _address(self, path: str) -> str:
+        return f"{self._bucket}/{self._prefix}{path}".rstrip("/")
+
+    def _reader(self) -> Any:
+        """Given the keys, region and endpoint, pyarrow looks nothing up. It is made anew when the keys are renewed."""
+        keys = self._credentials.get_frozen_credentials()
+        if keys != self._keys:
+            endpoint = urlsplit(self._client.meta.endpoint_url)
+            is_amazon = (endpoint.hostname or "").endswith((".amazonaws.com", ".amazonaws.com.cn"))
+            with _metadata_switched_off():
+                self._filesystem = fs.S3FileSystem(
+                    access_key=keys.access_key,
+                    secret_key=keys.secret_key,
+                    session_token=keys.token,
+                    region=self._client.meta.region_name,
+                    scheme=endpoint.scheme,
+                    endpoint_override=endpoint.netloc + endpoint.path.rstrip("/"),
+                    force_virtual_addressing=is_amazon and "." not in self._bucket,
+                    connect_timeout=_CONNECT_SECONDS,
+                    request_timeout=_READ_SECONDS,
+                    retry_strategy=fs.AwsStandardS3RetryStrategy(_TRIES),
+                    tls_ca_file_path=self._ca_bundle,
+                )
+            self._keys = keys
+        return self._filesystem
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, BotoCoreError, ClientError) as error:
+            if isinstance(error, UsageError) or (verb == "read" and isinstance(error, FileNotFoundError)):
+                raise
+            raise StoreError(f"cannot {verb} the store '{self.location}': {self._without_keys(str(error))}") from None
+
+    def _without_keys(self, text: str) -> str:
+        """A server may quote the key that it refuses."""
+        known = vars(getattr(self, "_credentials", None) or self)
+        for name in ("access_key", "secret_key", "token", "_access_key", "_secret_key", "_token"):
+            if known.get(name):
+                text = text.replace(known[name], "***")
+        return re.sub(r"://[^/\s]*@", "://***@", text)
+
+
+def _parse(url: str) -> tuple[str, str, dict[str, str]]:
+    """The bucket, the prefix of every key, and the options. A refused URL is not quoted: it may hold a secret."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise UsageError("the store's URL must look like s3://bucket/folder") from None
+    options = dict(parse_qsl(parts.query, keep_blank_values=True))
+    if "@" in url or "@" in unquote(parts.query):
+        raise UsageError("keys do not belong in the store's URL. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    if not set(options) <= set(_OPTIONS) or options.get("scheme", "https") not in ("http", "https"):
+        raise UsageError("the store's URL takes only the options endpoint_override, scheme (http or https) and region")
+    folders = [name for name in unquote(parts.path).split("/") if name]
+    if not re.fullmatch(r"[\w.-]{1,255}", parts.netloc) or parts.fragment or {".", ".."} & set(folders):
+        raise UsageError("the store's URL must look like s3://bucket/folder")
+    return parts.netloc, "".join(f"{name}/" for name in folders), options
+
+
+@contextmanager
+def _metadata_switched_off() -> Iterator[None]:
+    """pyarrow's client may ask the instance for a default region even when given one. Only this variable stops it."""
+    before = os.environ.get(_NO_METADATA)
+    os.environ[_NO_METADATA] = "true"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(_NO_METADATA, None)
+        else:
+            os.environ[_NO_METADATA] = before
