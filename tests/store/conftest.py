@@ -97,7 +97,9 @@ def _create_bucket(address, server, log):
         try:
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket="bucket")
-            client.put_object(Bucket="bucket", Key="ready", Body=bytes(100_000))
+            # A young server takes one write, and holds up the next for 20 s while it warms up.
+            for key in ("started", "ready"):
+                client.put_object(Bucket="bucket", Key=key, Body=bytes(5000))
             return
         except (BotoCoreError, ClientError):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
