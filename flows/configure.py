@@ -20,6 +20,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from trainprint.engine_settings import resolve_engine
 from trainprint.errors import UsageError, did_you_mean
 from trainprint.flows.config_dir import check_config_dir
 from trainprint.settings import Settings
@@ -27,14 +28,16 @@ from trainprint.settings import Settings
 _MOST_JOBS = 10_000
 _LONGEST_OVERRIDE = 16_384
 _GROUPS = ("workload", "precision", "engine", "expectations")
+_SECTIONS = (*_GROUPS, "data", "checkpoint", "baseline")
 _PATHS = ("data.train", "data.eval", "init_from", "resume", "checkpoint.dir")
 # Hydra would read node=1e3 as a number, and would not read node=gpu[01] at all.
 _TEXT = {"name", "node", "fault.tensor", "fault.node", *_PATHS}
+_TEXT |= {"engine.rendezvous", "engine.hostfile", "engine.folder", "engine.partition", "engine.nodelist"}
 _NOT_FOR_SCRIPTS = {
     *("workload", "size", "action", "epochs", "batch_size", "precision", "device", "engine"),
     *("init_from", "resume", "checkpoint", "data.text_column", "data.label_column"),
 }
-_PRESETS = {"steps": 20, "epochs": None, "warmup": 1, "batch_size": 8, "seed": 0, "check_frequency": 20}
+_PRESETS: dict[str, Any] = {"steps": 20, "epochs": None, "warmup": 1, "batch_size": 8, "seed": 0, "check_frequency": 20}
 
 OmegaConf.register_new_resolver(
     "by_size", lambda tiny, full, *, _root_: full if _root_.size == "full" else tiny, replace=True
@@ -70,6 +73,8 @@ def _expand(override: str, sweep: bool) -> list[str]:
     prefixed_key, equals, value = override.partition("=")
     if len(override) > _LONGEST_OVERRIDE:
         raise UsageError(f"the override of '{prefixed_key[:40]}' is over {_LONGEST_OVERRIDE:,} characters long")
+    if override.startswith("~"):
+        raise UsageError(f"a setting cannot be deleted. To unset it: {key_of_override(override)}=null")
     if not equals:
         raise UsageError(f"'{override}' is not KEY=VALUE. A script's command goes after '--'.")
     if key_of_override(override).split(".")[0].split("/")[0] == "hydra":
@@ -110,6 +115,11 @@ def _settings(overrides: Sequence[str], searchpath: list[str], script: list[str]
             OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), resolve=True
         )
     known = list(_dotted_keys(values))
+    sections = {name: values.get(name) for name in _SECTIONS}
+    sections["workload.presets"] = (sections["workload"] or {}).get("presets", {})
+    for name, section in sections.items():
+        if not isinstance(section, dict):
+            raise UsageError(f"'{name}' holds several settings, and cannot be {section!r}. Set {name}.KEY=VALUE.")
     try:
         return Settings.model_validate(_resolved(values, workload_name, script) | {"config_dir": config_dir})
     except ValidationError as error:
@@ -133,10 +143,10 @@ def _resolved(values: dict[str, Any], workload_name: str, script: list[str]) -> 
         values["name"] = " ".join(shlex.join(script).split())[:4096] if script else workload_name
     if values["node"] is None:
         values["node"] = socket.gethostname()
+    values["action"] = values["action"] or "train"
     values["precision"] = values["precision"].get("name")
     values["baseline"]["missing"] = values["baseline"]["missing"] or ("fail" if os.environ.get("CI") else "create")
-    if values["engine"].get("name") == "auto":
-        values["engine"]["name"] = "single" if values["engine"].get("ranks") == 1 else "ddp"
+    values["engine"] = resolve_engine(values["engine"])
     for key in _PATHS:
         section, _, name = key.rpartition(".")
         holder = values[section] if section else values

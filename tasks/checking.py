@@ -2,6 +2,7 @@
 
 from trainprint.checks.case import Policy
 from trainprint.checks.judge import judge
+from trainprint.report.pages import with_page
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 from trainprint.tasks.task import in_flow, task
@@ -18,6 +19,7 @@ def check_against_baseline(
 
 @task
 def report(store: Store, check: Check) -> Check:
+    check = with_page(store, check)
     store.add_check(check)
     if in_flow():
         from trainprint.tasks.artifacts import publish_check

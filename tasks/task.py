@@ -42,4 +42,4 @@ def _as_prefect_task(function: Callable[..., Any]) -> Any:
 
     # A cached training would be compared with itself.
     name = function.__name__.replace("_", "-")
-    return prefect.task(function, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+    return prefect.task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)(function)

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 from trainprint.cli.main import main
@@ -67,3 +68,10 @@ def program(name, *other_places) -> str:
     if found is None:
         (pytest.fail if os.environ.get("TRAINPRINT_TEST_EVERYTHING") else pytest.skip)(f"{name} is not installed")
     return found
+
+
+def is_alive(pid) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

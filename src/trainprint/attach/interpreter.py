@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -27,7 +28,10 @@ def attach() -> None:
 
     # Each generator is seeded before the script can reach it, so that a seed of the script's own wins.
     determinism.seed_python(plan)
-    waiting = {"torch": watch_torch, "numpy.random": lambda: determinism.seed_numpy(plan)}
+    waiting: dict[str, Callable[[], None]] = {
+        "torch": watch_torch,
+        "numpy.random": partial(determinism.seed_numpy, plan),
+    }
     for name in [name for name in waiting if name in sys.modules]:
         waiting.pop(name)()
     sys.meta_path.insert(0, _AfterImport(waiting))

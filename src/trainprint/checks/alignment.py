@@ -49,7 +49,7 @@ class StepPair:
     def differs(self) -> np.ndarray:
         """For each pair. A row that one side lacks differs."""
         both = (self.left != ABSENT) & (self.right != ABSENT)
-        differs = ~both
+        differs: np.ndarray = ~both
         if both.any():
             expected, actual = self.expected.take(self.left[both]), self.actual.take(self.right[both])
             unequal = pc.or_(*(pc.not_equal(expected[name], actual[name]) for name in ("digest", "dtype"))).to_numpy()
@@ -62,7 +62,7 @@ class StepPair:
     def labels(self, column: str) -> np.ndarray:
         """The `kind` or `tensor` of each pair."""
         expected, actual = (np.array([*table[column].to_pylist(), ""]) for table in (self.expected, self.actual))
-        return np.where(self.right != ABSENT, actual[self.right], expected[self.left])
+        return np.asarray(np.where(self.right != ABSENT, actual[self.right], expected[self.left]))
 
     def norms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The two sides' norms for each pair, and where both were kept."""

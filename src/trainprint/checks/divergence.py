@@ -11,6 +11,8 @@ Origin = Literal["data", "initial_state", "generator", "structure", "computation
 """Only `computation` means that equal inputs gave unequal bits."""
 # A collective passes one rank's damage to all, so across ranks the earlier phase of a step is where it began.
 _PHASES = {"local_gradient": 1, "gradient": 2, "weight": 3, "buffer": 3, "optimizer": 3}
+# A parameter server works after its workers' gradients, and before they hold the new weights.
+_SERVER_PHASE = 2.5
 _COMPUTED = {
     "activation": "the inputs and weights agree, but the output of '{name}' does not",
     "loss": "every activation agrees, but the loss does not: look at the labels, or at how the loss is computed",
@@ -40,7 +42,7 @@ class Finding:
     divergence: Divergence
     origin: Origin
     words: str
-    order: tuple[int, int, int, int]
+    order: tuple[int, float, int, int]
 
 
 def describe_first(pair: StepPair, expected: Side, actual: Side, rank: int) -> Finding:
@@ -52,7 +54,8 @@ def describe_first(pair: StepPair, expected: Side, actual: Side, rank: int) -> F
     host = actual.rank(rank)["host"]
     divergence = Divergence(pair.step, rank, row["kind"], row["tensor"], location.index, location.bit, host)
     origin, words = _cause(pair, divergence, ours, theirs, expected, actual)
-    return Finding(divergence, origin, words, (pair.step, _PHASES.get(row["kind"], 0), position, rank))
+    phase = _SERVER_PHASE if actual.rank(rank).get("role") == "server" else _PHASES.get(row["kind"], 0)
+    return Finding(divergence, origin, words, (pair.step, phase, position, rank))
 
 
 def place_in_words(divergence: Divergence, *, with_rank: bool = False) -> str:
@@ -81,7 +84,7 @@ def _cause(
         # A built-in workload computes its initial weights, to the same bits everywhere. A script may load anything.
         return "initial_state" if "script" in actual.run.workload else "computation", words
     generators = _generators_that_differ(expected, actual, divergence)
-    if kind == "input":
+    if kind == "input" and ours and theirs:
         words = "the batch differs before the model sees it" if name != "target" else "the labels differ"
         return "data", words + (f", and so does the generator state ({generators})" if generators else "")
     if generators:
@@ -91,6 +94,10 @@ def _cause(
     if (ours["dtype"], ours["shape"]) != (theirs["dtype"], theirs["shape"]):
         shapes = [f"{row['dtype']}{row['shape']}" for row in (ours, theirs)]
         return "structure", f"'{name}' is {shapes[0]} in the first run, and {shapes[1]} in the second"
+    if kind == "activation" and name.endswith(".collective") and "script" not in actual.run.workload:
+        return "computation", "what every rank sent agrees, but what arrived does not: look at the links"
+    if kind == "gradient" and actual.rank(divergence.rank).get("role") == "server":
+        return "computation", "what the workers sent agrees, but what this server has does not: look at the links"
     if kind == "gradient" and "local_gradient" in pair.labels("kind"):
         return "computation", "local gradients agree and reduced ones differ: look at the collective and its links"
     if (actual.run.workload.get("every") or 1) > 1 or not actual.kinds >= {"input", "activation", "gradient", "weight"}:

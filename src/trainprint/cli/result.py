@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainprint.cli.output import Commands, add_command, add_group, print_json
-from trainprint.superbench.names import printable
+from trainprint.text import printable
 
 if TYPE_CHECKING:
     from trainprint.superbench.diagnosis import Judgement

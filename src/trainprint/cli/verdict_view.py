@@ -1,9 +1,11 @@
 """Runs, verdicts and comparisons as people see them in a terminal."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainprint.cli.tables import cell, print_line, print_table
+from trainprint.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -23,8 +25,6 @@ def print_headline(console: "Console", word: str, exit_code: int, subject: str =
 
 def print_paragraph(console: "Console", text: str) -> None:
     """Folded at words on a terminal, and on one line for a pipe."""
-    from trainprint.superbench.names import printable
-
     console.print(printable(text), soft_wrap=not console.is_terminal)
 
 
@@ -87,7 +87,9 @@ def draw_log_end(store: "Store", run: "Run", console: "Console") -> None:
     """Of a run that failed. A script's output has been shown as it came."""
     if run.complete or (run.settings or {}).get("script"):
         return
-    for path, text in store.logs(run.run).items():
+    logs = store.logs(run.run)
+    named = tuple(f"/rank-{rank}.log" for rank in re.findall(r"\brank (\d+)", run.error or ""))
+    for path, text in ({path: text for path, text in logs.items() if path.endswith(named) and text} or logs).items():
         if lines := text.splitlines()[-_LOG_LINES:]:
             print_line(console, f"The end of {path}:")
             for line in lines:

@@ -1,7 +1,7 @@
 """`audit`: does a training repeat, and if not, which smallest set of remedies makes it?"""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainprint.checks.alignment import Side
@@ -78,6 +78,24 @@ class _Trial:
         return self.runs[-1].complete and self.disagreement is None
 
 
+def smallest_cure(cures: Callable[[tuple[str, ...]], bool | None]) -> tuple[str, ...]:
+    """Tries each remedy alone, then all at once to see that any set can help, then the sets in between.
+
+    `cures` gives None where the training fails under the remedies.
+    """
+    usable = []
+    for name in REMEDIES:
+        if cured := cures((name,)):
+            return (name,)
+        if cured is not None:
+            usable.append(name)
+    if len(usable) < 2 or not cures(tuple(usable)):
+        return ()
+    between = (each for size in range(2, len(usable)) for each in itertools.combinations(usable, size))
+    by_cost = sorted(between, key=lambda each: (len(each), [usable.index(name) for name in reversed(each)]))
+    return next(filter(cures, by_cost), tuple(usable))
+
+
 class Auditor:
     def __init__(self, settings: Settings, store: Store, scratch: Store, runs: int) -> None:
         self._settings, self._store, self._scratch, self._runs = settings, store, scratch, runs
@@ -105,34 +123,23 @@ class Auditor:
         return replace(result, variations=variations, notes=list(dict.fromkeys(self._notes)))
 
     def _find_remedies(self) -> tuple[tuple[str, ...], str]:
-        """Each alone, then all at once to see that any set can help, then the sets in between."""
-        usable = []
-        for name in REMEDIES:
-            trial = self._try((name,))
-            if trial.agrees:
-                return (name,), self._cured((name,))
-            if not trial.failure:
-                usable.append(name)
-        if len(usable) < 2 or not (together := self._try(tuple(usable))).agrees:
-            remains = (
-                f" With all of them: {together.disagreement.reason}"
-                if len(usable) > 1 and together.disagreement
-                else ""
+        disagreements: list[Comparison] = []
+
+        def cures(remedies: tuple[str, ...]) -> bool | None:
+            trial = self._trial(self._settings, remedies, self._runs + _CONFIRMING_RUNS, self._scratch)
+            if trial.failure:
+                self._notes.append(f"With {' and '.join(remedies)} the training fails: {trial.failure}")
+                return None
+            disagreements.extend(filter(None, [trial.disagreement]))
+            return trial.agrees
+
+        if found := smallest_cure(cures):
+            return (
+                found,
+                f"With {' and '.join(found)}, {self._runs} runs agree, and {_CONFIRMING_RUNS} more confirm it.",
             )
-            return (), f"No remedy helps, alone or together.{remains}"
-        smaller = (each for size in range(2, len(usable)) for each in itertools.combinations(usable, size))
-        by_cost = sorted(smaller, key=lambda each: (len(each), [usable.index(name) for name in reversed(each)]))
-        remedies = next((each for each in by_cost if self._try(each).agrees), tuple(usable))
-        return remedies, self._cured(remedies)
-
-    def _cured(self, remedies: Sequence[str]) -> str:
-        return f"With {' and '.join(remedies)}, {self._runs} runs agree, and {_CONFIRMING_RUNS} more confirm it."
-
-    def _try(self, remedies: tuple[str, ...]) -> _Trial:
-        trial = self._trial(self._settings, remedies, self._runs + _CONFIRMING_RUNS, self._scratch)
-        if trial.failure:
-            self._notes.append(f"With {' and '.join(remedies)} the training fails: {trial.failure}")
-        return trial
+        remains = f" With all that can be used: {disagreements[-1].reason}" if disagreements else ""
+        return (), f"No remedy helps, alone or together.{remains}"
 
     def _vary(self, variants: Sequence[Variant], remedies: Sequence[str]) -> list[Variation]:
         trials = [self._trial(each.settings, remedies, 2, self._scratch, each.variables) for each in variants]

@@ -107,7 +107,7 @@ def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explana
 def _first_suspect(ours: Operators, theirs: Operators) -> _Suspect | None:
     names = [[row["operator"] for row in side] for side in (ours, theirs)]
     # Other software may run other operators; those that both ran still line up.
-    matcher = difflib.SequenceMatcher(None, *names, autojunk=False)
+    matcher = difflib.SequenceMatcher(None, names[0], names[1], autojunk=False)
     blocks = [(0, 0, len(ours))] if names[0] == names[1] else matcher.get_matching_blocks()
     for start, other_start, length in blocks:
         for offset in range(length):
@@ -183,9 +183,7 @@ def _stray_note(run: Run, replay: Replay | None, step: int) -> str | None:
         return None
     place = place_in_words(replay.strays_at)
     if replay.strays_at.step < step:
-        return (
-            f"The replay of {run.run} strays from its trace before the bad step, at {place}: it may show another cause."
-        )
+        return f"The replay of {run.run} strays from its trace before the bad step, at {place}: do not rely on it."
     return f"The replay of {run.run} does not repeat its trace, from {place}."
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from trainprint.checks.alignment import Side
 from trainprint.checks.comparison import compare_runs
-from trainprint.checks.divergence import Divergence
+from trainprint.checks.divergence import Divergence, place_in_words
 from trainprint.diagnosis.repeat import train_and_store
 from trainprint.engines.execution import Execution
 from trainprint.errors import EvidenceError, UsageError
@@ -69,8 +69,8 @@ class Replayer:
         replay = self.replay(run, step, sample=True)
         if replay.strays_at:
             raise EvidenceError(
-                f"the replay strays from run {run.run} at step {replay.strays_at.step}, '{replay.strays_at.tensor}', so "
-                "it cannot stand for that run. Trace the step on the machine and software that made it."
+                f"the replay strays from run {run.run} at {place_in_words(replay.strays_at)}, so it cannot stand for "
+                "that run. Trace the step on the machine and software that made it."
             )
         rows = [
             {"rank": rank, "operator": row["operator"], "details": json.dumps(row)}

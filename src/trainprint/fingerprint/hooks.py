@@ -23,7 +23,6 @@ from trainprint.fingerprint.nesting import tensors_in
 from trainprint.fingerprint.recorder import Recorder
 from trainprint.fingerprint.torch_internals import compiler_callback, graph_task_id, inside_functorch, never_compiled
 
-_COMPILED_NOTE = "Left out under torch.compile: the activations inside compiled code, which watching would change."
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -76,8 +75,12 @@ class Hooks:
         original = getattr(owner, name)
         wrapper = never_compiled(callees=False)(make(original))
         setattr(owner, name, wrapper)
-        # If somebody has wrapped it since, ours stays in place, switched off.
-        self._undo.callback(lambda: getattr(owner, name) is wrapper and setattr(owner, name, original))
+
+        @self._undo.callback
+        def restore() -> None:
+            # If somebody has wrapped it since, ours stays in place, switched off.
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, original)
 
     def _module_call(self, original: Any) -> Any:
         is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
@@ -120,10 +123,7 @@ class Hooks:
                     models.rescan(model)
             elif not self._in_data_worker():
                 models.discover(inner)
-        found = models.by_module.get(id(inner))
-        if found and inner is not module:
-            self._recorder.note(_COMPILED_NOTE)
-        return found
+        return models.by_module.get(id(inner))
 
     def _in_data_worker(self) -> bool:
         self.active = self.active and torch.utils.data.get_worker_info() is None
@@ -134,8 +134,6 @@ class Hooks:
         evaluating = not module.training and not torch.is_grad_enabled()
         self._recorder.enter_model(model, name, evaluating, *arguments)
         self._local_gradients.watch(model)
-        if torch_internals.is_compiled(module):
-            self._recorder.note(_COMPILED_NOTE)
         return evaluating
 
     def _backward(self, original: Any) -> Any:
@@ -180,6 +178,9 @@ class Hooks:
     @never_compiled(callees=False)
     def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | None:
         if torch.compiler.is_compiling():
+            # torch's own optimizers break the graph around their step anyway. This makes our hooks run outside it.
+            if type(optimizer).__module__.startswith("torch.optim."):
+                torch_internals.break_graph()
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         watched_closure = self._optimizer_begins(optimizer, closure if callable(closure) else None)
@@ -228,10 +229,6 @@ class Hooks:
             return
         self._optimizer_steps += 1
         if self._after_step:
-            if self._calls == 0 and self._recorder.models.known:
-                self._recorder.note(
-                    "Left out: inputs and activations, since no module was called outside compiled code."
-                )
             self._recorder.optimizers = [optimizer]
             self._recorder.end_step()
             self._after_step()

@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ class Models:
         for name, module in model.scan():
             if id(module) not in self.by_module:
                 self.by_module[id(module)] = (name, model)
-                self._watched[id(module)] = weakref.ref(module, lambda _, key=id(module): self._forget(key))  # type: ignore[misc]
+                self._watched[id(module)] = weakref.ref(module, partial(self._forget, id(module)))
 
     def discover(self, wanted: nn.Module | list[torch.Tensor]) -> None:
         """Adopts the outermost modules that hold a module, or some parameters."""
@@ -101,7 +102,7 @@ class Models:
                 else:
                     self.adopt(top)
 
-    def _forget(self, key: int) -> None:
+    def _forget(self, key: int, dead: object) -> None:
         self._watched.pop(key, None)
         _, model = self.by_module.pop(key)
         if model.root() is None:

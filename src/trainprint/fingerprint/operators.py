@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -36,10 +37,11 @@ def trace_operators(recorder: Recorder, hooks: Hooks) -> None:
 
 class OperatorTracer(TorchDispatchMode):
     def __init__(self, recorder: Recorder, hooks: Hooks) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         assert recorder.plan.operators is not None
         self._recorder, self._hooks, self._options = recorder, hooks, recorder.plan.operators
         self._pid: int | None = None
+        self._entered = ExitStack()
         self._queue = DigestQueue()
         self._rows: list[dict[str, Any]] = []
         self._forward_places: dict[int, tuple[str | None, str | None]] = {}
@@ -48,12 +50,12 @@ class OperatorTracer(TorchDispatchMode):
     def step_begins(self, step: int) -> None:
         if step == self._options["step"] and self._pid is None:
             self._pid = os.getpid()
-            self.__enter__()
+            self._entered.enter_context(self)
 
     def step_ends(self, step: int) -> None:
         if step == self._options["step"] and self._pid:
             self._pid = 0
-            self.__exit__(None, None, None)
+            self._entered.close()
             digests = self._queue.drain()
             values = (digests[start : start + DIGEST_BYTES].hex() for start in range(0, len(digests), DIGEST_BYTES))
             for row in self._rows:

@@ -214,6 +214,10 @@ class Recorder:
             # The device that failed the training may fail this too. The steps before are written.
             if status == "complete":
                 raise
+        if torch_internals.anything_was_compiled():
+            self.note(
+                "Left out: the inputs and activations inside torch.compile, where watching would change the graph."
+            )
         if self._keys.unreadable:
             self.note(f"Left out, as they held no readable bits: {', '.join(sorted(self._keys.unreadable)[:8])}.")
         summary.status, summary.error = status, error

@@ -34,7 +34,7 @@ def never_compiled(*, callees: bool) -> Callable[[F], F]:
 
 def newest_node_number() -> int:
     """Of the autograd node that the forward operator now running has made, if it made one."""
-    return torch.autograd._get_sequence_nr() - 1
+    return torch._C._autograd._get_sequence_nr() - 1
 
 
 def running_node_number() -> int:
@@ -42,8 +42,17 @@ def running_node_number() -> int:
     return -1 if node is None else int(node._sequence_nr())
 
 
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def anything_was_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo is not None and bool(dynamo.counters["stats"]["unique_graphs"])
+
+
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return "_orig_mod" in module._modules
 
 
 def is_fully_sharded(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainprint.report.text import headline
 from trainprint.store.records import Check
-from trainprint.superbench.names import printable
+from trainprint.text import printable
 
 
 def escaped(value: Any) -> str:

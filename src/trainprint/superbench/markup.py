@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from trainprint.superbench.names import printable
+from trainprint.text import printable
 
 _PLAIN = re.compile(r"[A-Za-z0-9 /%+-]*(\.[0-9e%+-]+)?")
 _ALWAYS_MARKUP = re.compile(r"[\\`|\[\]#]|(?<=www)\.")

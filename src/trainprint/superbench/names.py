@@ -18,11 +18,6 @@ def is_deterministic(name: str) -> bool:
     return "deterministic" in name.rpartition("/")[2]
 
 
-def printable(text: str) -> str:
-    """The text with line breaks, control codes and broken characters spelt out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def some(names: list[str], most: int = 3) -> str:
     """The first few of a list, for a message."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench setup
+
+# The main job. More settings: make run ARGS="workload=gpt2-small precision=bf16"
+run: setup
+	$(BIN)/trainprint run baseline.missing=create $(ARGS)
+
+# By file, so that the tests of a file share its servers and baselines.
+test: setup
+	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# All of benchmarks/, or some: make bench ARGS="digest recording"
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,fp8]'
+	touch $@

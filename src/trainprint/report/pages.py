@@ -1,0 +1,208 @@
+"""Self-contained HTML pages. They hold no script and ask for nothing, and users' text is escaped everywhere."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from trainprint import __version__
+from trainprint.checks.alignment import Side
+from trainprint.checks.comparison import Comparison
+from trainprint.checks.verdicts import VERDICTS, worst
+from trainprint.errors import DamagedFileError
+from trainprint.report import charts
+from trainprint.report.spread_map import spread_map
+from trainprint.report.text import ADVICE, headline
+from trainprint.store.records import Check, Run
+from trainprint.store.store import Store
+from trainprint.text import printable
+
+_MOST_HISTORY_ROWS = 500
+_MOST_CHARTS = 12
+
+
+def with_page(store: Store, check: Check) -> Check:
+    """Stores the verdict's page, and gives the check that names it."""
+    path = f"reports/{check.check}.html"
+    store.files.create(path, check_page(store, check).encode())
+    return replace(check, report=store.full_path(path))
+
+
+def check_page(store: Store, check: Check) -> str:
+    # Two runs that disagree are drawn against each other: the difference is between them.
+    between_runs = check.verdict == "nondeterministic" and check.rerun is not None
+    other_id, against = (check.rerun, "rerun") if between_runs else (check.baseline, "baseline")
+    run, other = (_readable(store, run_id) for run_id in (check.run, other_id if other_id != check.run else None))
+    return _render(
+        "run.html",
+        word=headline(check),
+        colour=charts.VERDICT_COLOURS[check.verdict],
+        subject=f"{check.name} on {check.node}",
+        reason=check.reason,
+        advice=ADVICE[check.next],
+        time=check.checked,
+        ids={"run": check.run, "rerun": check.rerun, "baseline": check.baseline, "check": check.check},
+        changes=check.changes,
+        expectations=check.expectations,
+        notes=check.notes,
+        **_evidence(store, run, other, against, check.divergence),
+    )
+
+
+def unjudged_page(store: Store, run: Run) -> str:
+    return _render(
+        "run.html",
+        word="no verdict",
+        colour=charts.VERDICT_COLOURS["inconclusive"],
+        subject=f"{run.name} on {run.node}",
+        reason=f"This run is {run.status}, and has not been checked.",
+        advice=f"trainprint check {run.run}",
+        time=run.started,
+        ids={"run": run.run},
+        changes={},
+        expectations=[],
+        notes=list(filter(None, [run.error, *run.notes])),
+        **_evidence(store, run, None, "", None),
+    )
+
+
+def comparison_page(store: Store, first: Run, second: Run, comparison: Comparison) -> str:
+    locate = f"trainprint explain {second.run} --against {first.run}"
+    return _render(
+        "run.html",
+        word="equal" if comparison.equal else "different",
+        colour=charts.VERDICT_COLOURS["match" if comparison.equal else "corrupt"],
+        subject=f"{second.name} on {second.node}, against {first.name} on {first.node}",
+        reason=comparison.reason,
+        advice=ADVICE["none"] if comparison.equal else f"To look for the operator: {locate}",
+        time=second.started,
+        ids={"this run": second.run, "other run": first.run},
+        changes=comparison.changes,
+        expectations=[],
+        notes=comparison.notes,
+        **_evidence(store, second, first, "other run", comparison.to_json()["divergence"]),
+    )
+
+
+def fleet_page(checks: Sequence[Check]) -> str:
+    checks = sorted(checks, key=lambda check: _natural(check.node))
+    verdict = worst(check.verdict for check in checks)
+    drain = list(dict.fromkeys(check.node for check in checks if check.next == "drain"))
+    attention = sorted((check for check in checks if check.exit_code), key=lambda check: VERDICTS.index(check.verdict))
+    nodes, failing = (len({check.node for check in each}) for each in (checks, attention))
+    workloads = _by_workload(checks)
+    timed = [name for name, own in workloads.items() if any(check.metrics.get("step_time_p50_ms") for check in own)]
+    return _render(
+        "fleet.html",
+        word=verdict,
+        colour=charts.VERDICT_COLOURS[verdict],
+        subject=f"Fleet of {nodes:,} node{'s' * (nodes != 1)}",
+        reason=f"{failing:,} of {nodes:,} did not pass." if failing else "Every node passed.",
+        advice=f"Drain {len(drain):,}:" if drain else ADVICE[attention[0].next if attention else "none"],
+        time=max((check.checked for check in checks), default=None),
+        drain=drain,
+        counts=sorted(Counter(check.verdict for check in checks).items(), key=lambda pair: VERDICTS.index(pair[0])),
+        workloads=workloads,
+        timing={name: Markup(charts.fleet_chart_svg(workloads[name])) for name in timed[:_MOST_CHARTS]},
+        attention=_grouped_by_reason(attention),
+        changes={name: pair for check in attention if check.verdict == "drift" for name, pair in check.changes.items()},
+    )
+
+
+def history_page(node: str, checks: Sequence[Check]) -> str:
+    """`checks` are oldest first."""
+    newest, failed = checks[-1], sum(bool(check.exit_code) for check in checks)
+    workloads = list(_by_workload(checks).items())[-_MOST_CHARTS:]
+    return _render(
+        "history.html",
+        word=headline(newest),
+        colour=charts.VERDICT_COLOURS[newest.verdict],
+        subject=f"History of {node}: the newest of {len(checks):,} verdicts, of which {failed:,} did not pass",
+        reason=newest.reason,
+        advice=ADVICE[newest.next],
+        time=newest.checked,
+        charts={name: Markup(charts.history_chart_svg(own)) for name, own in workloads},
+        checks=checks[::-1][:_MOST_HISTORY_ROWS],
+    )
+
+
+def _evidence(
+    store: Store, run: Run | None, other: Run | None, against: str, divergence: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    drawn: dict[str, str] = {}
+    if run and any(loss is not None for loss in run.losses):
+        drawn["loss"] = charts.loss_chart_svg(run, other, divergence["step"] if divergence else None, against)
+    if run and run.step_times_ms:
+        drawn["times"] = charts.step_time_chart_svg(run, other, against)
+    if run and other and divergence:
+        try:
+            spread = spread_map(Side(store, other), Side(store, run), divergence["step"], divergence["rank"])
+        except DamagedFileError:
+            spread = None
+        if spread:
+            drawn["spread"] = charts.spread_chart_svg(spread)
+    return {
+        "run": run,
+        "against": against,
+        "divergence": divergence,
+        "charts": {name: Markup(svg) for name, svg in drawn.items()},
+    }
+
+
+def _readable(store: Store, run_id: str | None) -> Run | None:
+    """A verdict about a damaged file still gets its page."""
+    try:
+        return store.run(run_id) if run_id else None
+    except DamagedFileError:
+        return None
+
+
+def _by_workload(checks: Sequence[Check]) -> dict[str, list[Check]]:
+    groups: dict[str, list[Check]] = {}
+    for check in checks:
+        groups.setdefault(check.name, []).append(check)
+    return groups
+
+
+def _grouped_by_reason(checks: Sequence[Check]) -> list[tuple[Check, list[str]]]:
+    """An upgrade gives a thousand nodes one reason, which is one row."""
+    groups: dict[tuple[str, ...], tuple[Check, list[str]]] = {}
+    for check in checks:
+        device = check.device.get("name")
+        label = f"{check.node} ({device})" if device and device != "cpu" else check.node
+        groups.setdefault((check.verdict, check.name, check.reason), (check, []))[1].append(label)
+    return list(groups.values())
+
+
+def _natural(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, Markup):
+        return value
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%d %H:%M:%S} UTC"
+    return "unset" if value is None else f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+
+
+def _render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(version=__version__, colours=charts.VERDICT_COLOURS, **values)
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("trainprint.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
