@@ -9,7 +9,7 @@ defaults:
 name: null # the workload's name, or a script's command line
 node: null # the host name
 size: tiny
-action: train
+action: null # train, unless the workload has a preset
 
 # Null takes the workload's preset.
 steps: null

@@ -25,7 +25,7 @@ def run_chain(execution: Execution, store: Store) -> Check:
     while (check := check_against_baseline(store, run_id, rerun_id, policy, can_rerun=True)) is None:
         if settings.script:
             announce("running the script a second time, to see whether it repeats")
-        with Execution(settings, rerun_of=run_id) as again:
+        with Execution(execution.settings, rerun_of=run_id) as again:
             rerun_id = _record(again, store, data, "training again")
     return report(store, check)
 

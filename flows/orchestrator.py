@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 from trainprint.engines.execution import Execution
+from trainprint.engines.party import Party, place_in_party
 from trainprint.errors import EvidenceError, TrainprintError
 from trainprint.flows.server import Server, health_problem, prepare_prefect
 from trainprint.imports import quick_imports
@@ -27,6 +28,12 @@ class Orchestrator:
         self._stack = ExitStack()
         self._server: Server | None = None
         self._flow_runs: list[Any] = []
+        self._parties: dict[tuple[str, int, int], Party] = {}
+
+    @property
+    def is_silent(self) -> bool:
+        """This command is a task of an allocation, whose first task prints the outcome for all."""
+        return any(party.is_silent for party in self._parties.values())
 
     def __enter__(self) -> Self:
         return self
@@ -48,6 +55,13 @@ class Orchestrator:
 
     def _job(self, verb: str, settings: Settings, chain: Callable[[Execution, Store], Result]) -> Result:
         self._store.files.require_writable()
+        if (place := place_in_party(settings)) is None:
+            return self._lead(verb, settings, chain)
+        if place not in self._parties:
+            self._parties[place] = self._stack.enter_context(Party(settings, self._store, place))
+        return self._parties[place].share(settings, lambda: self._lead(verb, settings, chain))
+
+    def _lead(self, verb: str, settings: Settings, chain: Callable[[Execution, Store], Result]) -> Result:
         with_prefect = settings.orchestrator == "prefect"
         if with_prefect and self._server is None and not os.environ.get("PREFECT_API_URL"):
             self._server = self._stack.enter_context(Server.embedded())

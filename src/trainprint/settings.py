@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from trainprint.engine_settings import EngineSettings
+
 Count = Annotated[int, Field(ge=1, le=10**9, strict=True)]
 Position = Annotated[int, Field(ge=0, le=2**62, strict=True)]
 Fraction = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -13,7 +15,7 @@ TensorKind = Literal["input", "activation", "loss", "local_gradient", "gradient"
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
 
 
 class WorkloadSettings(Section):
@@ -29,16 +31,6 @@ class DataSettings(Section):
     eval: Path | None = None
     text_column: int | str | None = None
     label_column: int | str | None = None
-
-
-class EngineSettings(Section):
-    name: Literal["single"] = "single"
-    ranks: Count = 1
-
-    @property
-    def parallelism(self) -> str:
-        """The kind of parallelism, which decides the bits. The launcher does not."""
-        return "none"
 
 
 class CheckpointSettings(Section):
@@ -143,6 +135,26 @@ class Settings(Section):
             raise ValueError(f"the workload '{self.workload.name}' makes its own data, and takes no data.* setting")
         return self
 
+    @model_validator(mode="after")
+    def _require_a_fitting_engine(self) -> Self:
+        engine = self.engine
+        if self.workload is None:
+            return self
+        if (self.batch_size or 0) % engine.trainers:
+            sharers = f"engine.workers={engine.workers}" if engine.workers else f"engine.ranks={engine.ranks}"
+            raise ValueError(f"batch_size={self.batch_size} does not divide by {sharers}: it is the global batch")
+        if self.fault.rank >= engine.ranks:
+            raise ValueError(f"the fault cannot be planted: there is no rank {self.fault.rank}")
+        if engine.trainers > 1 and ":" in self.device and not self.device.startswith("cpu"):
+            raise ValueError(f"device={self.device} would put all ranks on one card. Leave out the number")
+        if engine.name == "ps" and self.action == "infer":
+            raise ValueError("engine=ps only trains. For action=infer on several ranks, use engine=ddp")
+        if engine.name == "ps" and self.precision == "fp16":
+            raise ValueError("engine=ps cannot skip a step on all ranks, as precision=fp16 needs. Use precision=bf16")
+        if self.workload.target.endswith(".dist_inference.DistInference") and self.action == "train":
+            raise ValueError(f"the workload '{self.workload.name}' has nothing to train. Use action=infer")
+        return self
+
     def as_overridable(self) -> dict[str, Any]:
         """With each value under the key that overrides it."""
         values = self.model_dump(mode="json")
@@ -173,6 +185,6 @@ class Settings(Section):
             "precision": self.precision,
             "epochs": self.epochs,
             "batch_size": self.batch_size,
-            "parallelism": self.engine.parallelism,
+            **self.engine.identity(),
             **common,
         }

@@ -1,9 +1,11 @@
 """Gathers the evidence on a run and its rerun from the store."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from trainprint.checks.alignment import Side
 from trainprint.checks.comparison import Comparison, compare_runs
+from trainprint.checks.replicas import Split, examine_split
 from trainprint.checks.speed import is_slow
 from trainprint.checks.suites import RunOutcomes, passed, validate_run
 from trainprint.checks.verdicts import Evidence, Observed, Standing
@@ -15,7 +17,7 @@ from trainprint.store.store import Store
 
 # A change to any of these is one of what is trained, or of the hardware. check.allow_drift clears neither.
 _NOT_SOFTWARE = ("data", "declared_data", "checkpoint", "script", "module", "arguments", "optimizer")
-_HARDWARE = ("device_type", "device_model", "cpu_vendor")
+_HARDWARE = ("device_type", "device_model", "cpu_vendor", "other_ranks")
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,30 @@ class Case:
         except DamagedFileError as error:
             self.damage = error
             self.first, self.second = Examined(run, RunOutcomes([], [], []), None, Observed(run.complete)), None
-        self.changes = changes_between(self.baseline.platform, run.platform) if self.baseline else {}
+        self.changes: dict[str, list[Any]] = (
+            changes_between(self.baseline.platform, run.platform) if self.baseline else {}
+        )
 
     @property
     def suspect(self) -> Examined:
         """The run that the verdict is about: the rerun, if it alone went wrong."""
         first, second = self.first, self.second
-        if second is None or first.observed.miscomputed:
+        if second is None or first.run.replica_split:
+            return first
+        if second.run.replica_split:
+            return second
+        if first.observed.miscomputed:
             return first
         return second if second.observed.miscomputed or (first.observed.equal and not second.observed.equal) else first
+
+    @property
+    def split(self) -> Split | None:
+        """Where the suspect's replicas disagree."""
+        run = self.suspect.run
+        if run.replica_split is None:
+            return None
+        both_split = self.second is not None and self.first.run.replica_split and self.second.run.replica_split
+        return examine_split(run, None if both_split else self.between_runs)
 
     def evidence(self, *, can_rerun: bool) -> Evidence:
         run, baseline = self.first.run, self.baseline
@@ -73,6 +90,7 @@ class Case:
             fit_as_baseline=run.unfit_as_baseline is None,
             baseline_is_unconfirmed=baseline is not None and baseline.provisional and baseline.node != run.node,
             drift_is_allowed=self.policy.check.allow_drift and self.why_drift_stands() is None,
+            replica_blame=self.split.blame if self.split else "one_host",
         )
 
     def why_drift_stands(self) -> str | None:
@@ -120,5 +138,6 @@ class Case:
             stopped_short=run.dry or (baseline is not None and run.last_step < baseline.last_step),
             slow=baseline is not None and is_slow(run, baseline, self.policy.check.max_slowdown),
             meets_expectations=passed(outcomes.users),
+            replicas_agree=run.replica_split is None,
         )
         return Examined(run, outcomes, comparison, observed)

@@ -44,6 +44,14 @@ def _check(case: Case, decision: Decision) -> Check:
     run, outcomes = suspect.run, suspect.outcomes
     other = case.second if suspect is case.first else case.first
     comparison = case.between_runs if decision.rule == "runs_disagree" else suspect.comparison
+    divergence = case.split.divergence if case.split and decision.rule == "replicas" else None
+    divergence = divergence or (comparison.divergence if comparison else None)
+    node, device = run.node, run.device
+    if divergence and decision.verdict == "corrupt":
+        # What is drained is the host where it began, not all that took part.
+        began = next(entry for entry in run.ranks if entry["rank"] == divergence.rank)
+        device = began.get("device", device)
+        node = began["host"] if len({entry["host"] for entry in run.ranks}) > 1 else node
     return Check(
         check=new_id(),
         checked=datetime.now(UTC),
@@ -53,15 +61,15 @@ def _check(case: Case, decision: Decision) -> Check:
         exit_code=decision.exit_code,
         reason=reason(decision, case),
         name=run.name,
-        node=run.node,
+        node=node,
         run=run.run,
         rerun=other.run.run if other else None,
         baseline=case.baseline.run if case.baseline else run.run if decision.verdict == "baselined" else None,
         fingerprint=run.fingerprint,
-        device=run.device,
+        device=device,
         changes=case.changes,
         metrics=run.metrics,
-        divergence=asdict(comparison.divergence) if comparison and comparison.divergence else None,
+        divergence=asdict(divergence) if divergence else None,
         expectations=[asdict(each) for each in (*outcomes.equality, *outcomes.finiteness, *outcomes.users)],
         notes=run.notes,
     )

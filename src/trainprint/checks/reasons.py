@@ -46,6 +46,10 @@ def reason(decision: Decision, case: Case) -> str:
             return f"An expectation of yours fails: {next(o for o in case.first.outcomes.users if not o.success)}."
         case "corrupt":
             return f"{difference} {_RECURRENCES[decision.recurrence]}"
+        case "replicas":
+            assert case.split is not None
+            recurs = {"transient": " In one run of two they agreed.", "persistent": " A rerun gave the same bits."}
+            return case.split.words + recurs.get(decision.recurrence or "", "")
         case "either_node":
             assert baseline is not None
             return (

@@ -10,6 +10,7 @@ _EXIT_CODES = {"match": 0, "baselined": 0, "inconclusive": 3}
 _NEXT = {"match": "none", "baselined": "none", "inconclusive": "retry", "corrupt": "drain", "slow": "drain"}
 
 Standing = Literal["damaged", "missing", "itself", "same_platform", "other_platform"]
+Blame = Literal["one_host", "several_hosts", "platform"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Observed:
     stopped_short: bool = False
     slow: bool = False
     meets_expectations: bool = True
+    replicas_agree: bool = True
 
     @property
     def finished(self) -> bool:
@@ -46,6 +48,8 @@ class Evidence:
     """It is provisional, and another node's."""
     drift_is_allowed: bool = False
     """The user allows drift, and this one is within the limits."""
+    replica_blame: Blame = "one_host"
+    """Where replicas disagree: what that points at."""
 
 
 @dataclass(frozen=True)
@@ -64,21 +68,26 @@ class Decision:
         if self.rule == "allowed_drift":
             return "none"
         # Trying again would give the same answer.
-        needs_a_person = self.rule in ("damaged", "no_baseline", "either_node", "unfit")
-        return "review" if needs_a_person else next_action(self.verdict)
+        needs_a_person = self.rule in ("damaged", "no_baseline", "either_node", "unfit", "replicas")
+        return "review" if needs_a_person and self.verdict != "corrupt" else next_action(self.verdict)
 
 
 def decide(evidence: Evidence) -> Decision | None:
     """The first rule that applies. None when the run must be run again first."""
     run, rerun = evidence.run, evidence.rerun
     runs = [run, rerun] if rerun else [run]
+    is_split = not all(each.replicas_agree for each in runs)
     if evidence.baseline == "damaged":
         return Decision("inconclusive", "damaged")
-    if evidence.baseline == "missing" and not evidence.may_create_baseline and run.finished:
+    if evidence.baseline == "missing" and not evidence.may_create_baseline and run.finished and not is_split:
         return Decision("inconclusive", "no_baseline")
 
     awaits_rerun = rerun is None and evidence.can_rerun
-    if evidence.baseline != "itself" and all(each.finished and each.finite and each.equal for each in runs):
+    if (
+        evidence.baseline != "itself"
+        and not is_split
+        and all(each.finished and each.finite and each.equal for each in runs)
+    ):
         if all(each.slow for each in runs):
             return None if awaits_rerun else Decision("slow", "slow")
         return Decision("match", "match") if run.meets_expectations else Decision("unmet", "unmet")
@@ -88,9 +97,11 @@ def decide(evidence: Evidence) -> Decision | None:
     miscomputed = evidence.strict and any(each.miscomputed for each in runs)
     if miscomputed and evidence.baseline == "same_platform":
         recurrence = _recurrence(evidence)
-        if recurrence == "persistent" and evidence.baseline_is_unconfirmed:
+        if recurrence == "persistent" and evidence.baseline_is_unconfirmed and not is_split:
             return Decision("inconclusive", "either_node", recurrence)
         return Decision("corrupt", "corrupt", recurrence)
+    if is_split:
+        return _on_split_replicas(evidence)
     if not all(each.finished for each in runs):
         return Decision("inconclusive", "unfinished")
     if miscomputed and evidence.baseline == "other_platform" and sum(each.equal for each in runs) == 1:
@@ -109,6 +120,18 @@ def decide(evidence: Evidence) -> Decision | None:
     if not evidence.fit_as_baseline:
         return Decision("inconclusive", "unfit")
     return Decision("baselined", "itself" if evidence.baseline == "itself" else "baselined")
+
+
+def _on_split_replicas(evidence: Evidence) -> Decision:
+    """Replicas are given the same gradients, so on like platforms only a fault can part them."""
+    if evidence.replica_blame == "platform":
+        return Decision("drift", "replicas")
+    if not evidence.strict:
+        return Decision("nondeterministic", "replicas")
+    rerun = evidence.rerun
+    recovered = rerun is not None and rerun.finished and (rerun.replicas_agree or evidence.run.replicas_agree)
+    verdict = "corrupt" if evidence.replica_blame == "one_host" else "inconclusive"
+    return Decision(verdict, "replicas", "transient" if recovered else _recurrence(evidence))
 
 
 def _recurrence(evidence: Evidence) -> str | None:

@@ -1,6 +1,7 @@
 """`run` and `record`."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -43,14 +44,16 @@ def _command(do_job: DoJob, args: argparse.Namespace) -> int:
             document, draw = _sweep(partial(do_job, orchestrator, store), jobs, judged=do_job is _run)
         else:
             document, draw = do_job(orchestrator, store, jobs[0][1])
-        emit(args, document, draw)
+        if not orchestrator.is_silent:
+            emit(args, document, draw)
+            sys.stdout.flush()
     return int(document["exit_code"])
 
 
 def _run(orchestrator: "Orchestrator", store: "Store", settings: "Settings") -> Outcome:
     check = orchestrator.run(settings)
     runs = [store.run(run_id) for run_id in (check.run, check.rerun) if run_id]
-    for run in runs:
+    for run in [] if orchestrator.is_silent else runs:
         draw_log_end(store, run, console(stderr=True))
 
     def draw(screen: "Console") -> None:
@@ -63,7 +66,8 @@ def _run(orchestrator: "Orchestrator", store: "Store", settings: "Settings") -> 
 
 def _record(orchestrator: "Orchestrator", store: "Store", settings: "Settings") -> Outcome:
     run = orchestrator.record(settings)
-    draw_log_end(store, run, console(stderr=True))
+    if not orchestrator.is_silent:
+        draw_log_end(store, run, console(stderr=True))
     shown = (
         "run",
         "name",

@@ -1,16 +1,26 @@
 """One execution of a job: its scratch folder and its processes, from the plan to the stored run."""
 
 import shutil
+import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from trainprint.engines.launchers import SCRIPT_LOG, environment, launch_script, launch_workload
-from trainprint.engines.processes import Ending, Launch
+from trainprint.engines.board import NODELIST, Board
+from trainprint.engines.launchers import (
+    SCRIPT_LOG,
+    environment,
+    launch_ranks,
+    launch_script,
+    launch_single,
+    make_folder,
+)
+from trainprint.engines.party import LEADING, place_in_party
+from trainprint.engines.processes import Ending
+from trainprint.engines.ranks import Launcher, Ranks
 from trainprint.errors import UsageError
 from trainprint.fingerprint.plan import KINDS, Plan
 from trainprint.fingerprint.sources import hash_paths
@@ -18,7 +28,7 @@ from trainprint.fingerprint.spool import SPOOL_SUFFIX, newest_step, read_summari
 from trainprint.settings import CheckpointSettings, Settings
 from trainprint.store.records import Run, new_id
 from trainprint.store.store import Store
-from trainprint.training.job import Job, data_file
+from trainprint.training.job import DATA_FILE, Job
 
 if TYPE_CHECKING:
     from trainprint.datasets.cache import PreparedData
@@ -27,6 +37,8 @@ Progress = Callable[[int, int | None], None]
 """Takes the step reached and the number of the last, where that is known."""
 STRICT = ("seed", "hash_seed", "deterministic_algorithms")
 _POLL_SECONDS = 0.1
+# Before the first step of several ranks, which load torch side by side and must find each other.
+_LEAST_STARTING_SECONDS = 60
 _LOG_BYTES_KEPT = {True: 1 << 13, False: 1 << 20}
 
 
@@ -48,40 +60,56 @@ class Execution:
         self.settings = settings.model_copy(update={"checkpoint": CheckpointSettings()}) if rerun_of else settings
         self._rerun_of, self._remedies, self._operators = rerun_of, remedies, operators
         self._variables, self._show_output = variables, show_output
-        self._launch: Launch | None = None
+        self._launch: Launcher | None = None
         self._ending: Ending | None = None
         self._shown_bytes = 0
 
     def __enter__(self) -> Self:
-        self.folder = Path(tempfile.mkdtemp(prefix="trainprint-"))
+        self._party = LEADING.get()
+        if self._party is None and place_in_party(self.settings):
+            raise UsageError(
+                "only 'run' and 'record' span the tasks of an allocation or the hosts of a rendezvous. Start this "
+                "command once, on its own: it starts its ranks itself."
+            )
+        self.folder = make_folder(self.settings, is_local=self._party is not None)
         self.plan = self._plan()
         try:
             self.plan.save()
-            if self.settings.workload:
-                self._launch = launch_workload(self.settings, self.plan, environment(self.plan, self._variables))
+            if self.settings.engine.name == "slurm" and self._party is None:
+                from trainprint.engines.slurm import require_slurm
+
+                # It is submitted only once the data is ready, or it would hold nodes idle.
+                require_slurm(self.settings.engine)
+            elif self.settings.workload:
+                self._launch = self._start()
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        try:
+            self._stop()
+        finally:
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def train(self, data: "PreparedData | None", progress: Progress) -> None:
         self._id, self._started = new_id(), datetime.now(UTC)
         self._platform = _script_platform(self.settings)
-        if self._launch is None:
-            self._launch = launch_script(self.settings, self.plan, environment(self.plan, self._variables))
-        else:
+        if self.settings.workload:
             if data:
-                data_file(self.folder).write_bytes(data.content)
+                (self.folder / DATA_FILE).write_bytes(data.content)
             Job(settings=self.settings, data_hash=data.content_hash if data else None).release(self.folder)
+        self._launch = self._launch or self._start()
         try:
             self._ending = self._watch(self._launch, progress)
         finally:
             self._stop()
             self._show_new_output()
+        if Board(self.folder).has(NODELIST):
+            # A rerun or a replay must meet the same hardware.
+            engine = self.settings.engine.model_copy(update={"nodelist": Board(self.folder).read(NODELIST)})
+            self.settings = self.settings.model_copy(update={"engine": engine})
 
     def store(self, store: Store) -> Run:
         """Raises UsageError, with nothing stored, where the training found a mistake in the settings."""
@@ -101,7 +129,7 @@ class Execution:
         draft = Run(
             run=self._id,
             name=settings.name,
-            node=settings.node,
+            node=_node(settings, [summary.host for summary in summaries]),
             started=self._started,
             status="complete" if ending.status == "exited" else ending.status,
             error=ending.error and f"{subject} {ending.error}",
@@ -115,11 +143,20 @@ class Execution:
             rerun_of=self._rerun_of,
             settings=settings.model_dump(mode="json"),
         )
-        run = take_in(store, self.folder, draft, warmup=settings.warmup)
+        run = take_in(store, self.folder, draft, warmup=settings.warmup, engine=settings.engine)
         logs = {path.name: _tail(path, _LOG_BYTES_KEPT[run.complete]) for path in sorted(self.folder.glob("*.log"))}
         store.add_logs(run.run, {name: text for name, text in logs.items() if text or len(logs) > 1})
         store.add_run(run)
         return run
+
+    def _start(self) -> Launcher:
+        settings, plan = self.settings, self.plan
+        if settings.workload is None:
+            return launch_script(settings, plan, environment(plan, self._variables))
+        if settings.engine.name == "single":
+            return launch_single(plan, self._variables)
+        launcher = self._party.launch(settings, plan) if self._party else launch_ranks(settings, plan, self._variables)
+        return Ranks(launcher, self.folder, settings.engine.ranks)
 
     def _plan(self) -> Plan:
         settings = self.settings
@@ -151,9 +188,10 @@ class Execution:
             return fault.model_dump()
         return fault.model_dump() | {"bit": fault.bit ^ 1} if fault.recurrence == "intermittent" else None
 
-    def _watch(self, launch: Launch, progress: Progress) -> Ending:
+    def _watch(self, launch: Launcher, progress: Progress) -> Ending:
         written, step, last_step = 0, 0, self.plan.last_step
-        deadline = time.monotonic() + self.settings.timeout
+        to_start = max(self.settings.timeout, _LEAST_STARTING_SECONDS if isinstance(launch, Ranks) else 0)
+        deadline = time.monotonic() + to_start
         while (ending := launch.wait(_POLL_SECONDS)) is None:
             self._show_new_output()
             spools = list(self.folder.glob(f"*{SPOOL_SUFFIX}"))
@@ -163,14 +201,18 @@ class Execution:
                 if last_step is None and self.settings.workload:
                     last_step = next((summary.planned_steps for summary, _ in read_summaries(self.folder)), None)
                 progress(step, last_step)
+            elif launch.is_queued:
+                deadline = time.monotonic() + to_start
             elif time.monotonic() > deadline:
-                return Ending("timed_out", f"took no step for {self.settings.timeout:g} s (timeout), and was stopped")
+                waited = self.settings.timeout if written else to_start
+                who = f": {launch.find_hung()}" if isinstance(launch, Ranks) else ""
+                return Ending("timed_out", f"took no step for {waited:g} s (timeout), and was stopped{who}")
         return ending
 
     def _stop(self) -> None:
-        if self._launch:
-            self._launch.stop()
-            self._launch = None
+        launch, self._launch = self._launch, None
+        if launch:
+            launch.stop()
 
     def _show_new_output(self) -> None:
         if self._show_output and (self.folder / SCRIPT_LOG).exists():
@@ -179,6 +221,13 @@ class Execution:
                 text = log.read()
             self._shown_bytes += len(text)
             print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+
+def _node(settings: Settings, hosts: list[str]) -> str:
+    """Where the ranks ran, which need not be where the command did. Several hosts are named together."""
+    names = list(dict.fromkeys(hosts))
+    is_named = settings.node != socket.gethostname() and settings.node not in names
+    return settings.node if settings.engine.name == "single" or is_named or not names else ",".join(names)
 
 
 def _script_platform(settings: Settings) -> dict[str, Any]:

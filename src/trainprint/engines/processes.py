@@ -29,6 +29,8 @@ class Ending:
 class Launch:
     """One command that runs a job, and whatever it starts. Logs are the `*.log` files in the job's folder."""
 
+    is_queued = False
+
     def __init__(
         self,
         command: Sequence[str],
@@ -36,9 +38,10 @@ class Launch:
         environment: Mapping[str, str],
         *,
         log: str,
+        name: str = "process",
         hold_stdin: bool = False,
     ) -> None:
-        self._folder = folder
+        self._folder, self.log, self.name = folder, log, name
         with (folder / log).open("ab") as output:
             try:
                 # In a session of its own, so that Ctrl-C reaches us alone and we end it in order.

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from trainprint.engine_settings import EngineSettings
 from trainprint.fingerprint.spool import Summary, read_blocks, read_summaries
 from trainprint.metrics.summary import summarize_times
 from trainprint.store.records import Run, Status
+from trainprint.store.replicas import find_split
 from trainprint.store.store import Store
 from trainprint.store.traces import seal
 
@@ -19,7 +21,7 @@ _NO_STEP = (
 )
 
 
-def take_in(store: Store, folder: Path, draft: Run, *, warmup: int) -> Run:
+def take_in(store: Store, folder: Path, draft: Run, *, warmup: int, engine: EngineSettings | None = None) -> Run:
     """Completes `draft`, whose status says how the processes ended. The caller stores the run."""
     processes = _trainers(read_summaries(folder))
     summaries = [summary for summary, _ in processes]
@@ -29,9 +31,15 @@ def take_in(store: Store, folder: Path, draft: Run, *, warmup: int) -> Run:
     lead = summaries[0]
     steps = min(len(trace.step_times_ms) for trace in traces)
     status, error = _outcome(draft, summaries, steps)
-    losses = [_mean(of_ranks) for of_ranks in zip(*(trace.losses for trace in traces), strict=False)]
-    times = [max(of_ranks) for of_ranks in zip(*(trace.step_times_ms for trace in traces), strict=False)]
     ranks = [trace.entry for trace in traces]
+    for entry, summary in zip(ranks, summaries, strict=True) if lead.world_size > 1 else ():
+        entry["device"] = summary.device
+        if engine and engine.servers and summary.rank >= engine.trainers:
+            entry["role"] = "server"
+    losses = [_mean(of_ranks) for of_ranks in zip(*(trace.losses for trace in traces), strict=False)]
+    # A server's step is mostly waiting, also for the workers' evaluation.
+    timed = [trace.step_times_ms[:steps] for trace in traces if "role" not in trace.entry]
+    times = [max(of_ranks) for of_ranks in zip(*timed, strict=True)]
     if not any(rank["tensors"] for rank in ranks) and status == "complete":
         status, error = "incomplete", "no tensor was recorded"
     seen = [summary.rank for summary in summaries]
@@ -45,7 +53,8 @@ def take_in(store: Store, folder: Path, draft: Run, *, warmup: int) -> Run:
         status=status,
         error=error,
         workload=workload,
-        platform=lead.platform | draft.platform,
+        platform=lead.platform | ({"other_ranks": _unlike(summaries)} if lead.world_size > 1 else {}) | draft.platform,
+        replica_split=engine and _replica_split(store, engine, ranks, summaries, lead.first_step + steps - 1),
         device=lead.device,
         fingerprint=run_fingerprint(ranks),
         first_step=lead.first_step,
@@ -59,6 +68,28 @@ def take_in(store: Store, folder: Path, draft: Run, *, warmup: int) -> Run:
         or any(loss is not None and not math.isfinite(loss) for loss in losses),
         notes=list(dict.fromkeys(note for summary in summaries for note in summary.notes)),
     )
+
+
+def _unlike(summaries: list[Summary]) -> str | None:
+    """How the platforms of the other ranks differ from the first's."""
+    lead = summaries[0].platform
+    differences = [
+        f"rank {summary.rank} has {name}={value}"
+        for summary in summaries[1:]
+        for name, value in summary.platform.items()
+        if lead.get(name, value) != value
+    ]
+    return "; ".join(differences) or None
+
+
+def _replica_split(
+    store: Store, engine: EngineSettings, ranks: list[dict[str, Any]], summaries: list[Summary], last_step: int
+) -> dict[str, Any] | None:
+    replicas = [entry for entry in ranks if entry["rank"] < engine.trainers]
+    if engine.trainers == 1 or len(replicas) < 2 or not engine.replicated_kinds:
+        return None
+    split = find_split(store, replicas, engine.replicated_kinds, last_step)
+    return split and split | {"unlike": _unlike(summaries[: len(replicas)])}
 
 
 def _trainers(processes: list[tuple[Summary, Path]]) -> list[tuple[Summary, Path]]:

@@ -103,6 +103,8 @@ class Run(Record):
     notes: list[str] = field(default_factory=list)
     settings: dict[str, Any] | None = None
     """What a replay needs; None for a run recorded in the user's own loop."""
+    replica_split: dict[str, Any] | None = None
+    """Where ranks that must hold the same bits first did not: a divergence, its `suspects`, and `unlike` platforms."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "run": pa.string(),
@@ -121,6 +123,7 @@ class Run(Record):
         "losses": pa.list_(pa.float64()),
         "step_times_ms": pa.list_(pa.float64()),
         **dict.fromkeys(("workload", "platform", "device", "ranks", "metrics", "epochs", "notes", "settings"), JSON),
+        "replica_split": JSON,
     }
 
     @property
@@ -136,6 +139,8 @@ class Run(Record):
             return "a fault was planted in it"
         if self.dry:
             return "it is a dry run"
+        if self.replica_split:
+            return f"its replicas disagree, from step {self.replica_split['step']} on"
         return "it holds NaN or infinity" if self.nonfinite else None
 
 

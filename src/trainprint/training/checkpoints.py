@@ -8,12 +8,14 @@ import os
 import pickle
 import random
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from trainprint.errors import StoreError, UsageError
 
@@ -30,15 +32,17 @@ def save_checkpoint(
     scaler: torch.amp.GradScaler,
     step: int,
     extra: dict[str, Any],
+    engine: dict[str, Any] | None = None,
+    ranks: Sequence[dict[str, Any]] = (),
 ) -> None:
-    """`extra` may hold tensors and plain Python values. The generator states are those of this process."""
+    """`extra` may hold tensors and plain Python values. `ranks` has each one's `rank_state`, if there are several."""
     state = {
         "format": FORMAT,
         "step": step,
         "extra": extra,
-        "model": model.state_dict(),
-        "optimizer_class": type(optimizer).__name__,
-        "optimizer": optimizer.state_dict(),
+        "engine": engine,
+        "ranks": list(ranks),
+        **model_and_optimizer(model, optimizer),
         "scaler": scaler.state_dict(),
         "generators": _generator_states(_device_of(model)),
     }
@@ -58,11 +62,41 @@ def save_checkpoint(
         raise StoreError(f"Cannot write the checkpoint {path}: {error}") from error
 
 
+def model_and_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    kind = type(optimizer).__name__
+    return {"model": model.state_dict(), "optimizer_class": kind, "optimizer": optimizer.state_dict()}
+
+
+def rank_state(device: torch.device, extra: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """What one of several ranks resumes from. `own` replaces what the checkpoint has for all, and joins `extra`."""
+    shared = {name: own.pop(name) for name in ("model", "optimizer_class", "optimizer", "buffers") if name in own}
+    state = {**shared, "extra": extra | own, "generators": _generator_states(device)}
+    on_host: dict[str, Any] = tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
+    return on_host
+
+
 def resume(
-    path: Path, *, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
+    path: Path,
+    *,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    engine: dict[str, Any] | None = None,
+    rank: int = 0,
 ) -> tuple[int, dict[str, Any]]:
     """Restores everything, the generators too, and returns the saved `step` and `extra`."""
     state = _read(path)
+    if state.get("engine") != engine:
+        there, here = (
+            ", ".join(f"{name}={value}" for name, value in (side or {"ranks": 1}).items() if value is not None)
+            for side in (state.get("engine"), engine)
+        )
+        raise UsageError(
+            f"The checkpoint {path} was saved with {there}, not {here}. init_from loads its weights alone."
+        )
+    if engine:
+        state |= state["ranks"][rank]
+        state["model"] |= {name: own for name, own in state.get("buffers", {}).items() if name in state["model"]}
     if state["optimizer_class"] != type(optimizer).__name__:
         raise UsageError(f"The checkpoint {path} is for {state['optimizer_class']}, not {type(optimizer).__name__}.")
     if bool(state["scaler"]) != scaler.is_enabled():

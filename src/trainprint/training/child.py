@@ -1,24 +1,33 @@
-"""The process that trains a built-in workload: `python -m trainprint.training.child FOLDER`."""
+"""The process that trains a built-in workload: `python -m trainprint.training.child FOLDER [SEAT]`."""
 
+import faulthandler
 import gc
+import json
 import os
 import pkgutil
 import sys
 import threading
+import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainprint.engines.board import ANSWER, LOST_CONTACT, ROLL_CALL, Board, Seat
 from trainprint.errors import EvidenceError, UsageError, did_you_mean
 from trainprint.fingerprint.plan import Plan
 from trainprint.fingerprint.spool import Spool, Summary
 
 if TYPE_CHECKING:
     from trainprint.settings import Settings
+    from trainprint.training.parallelism import Parallelism
     from trainprint.workloads.base import Workload
 
+_ROLL_CALL_POLL_SECONDS = 0.5
+_BYSTANDER_SECONDS = 5
 
-def main(folder: Path) -> int:
+
+def main(folder: Path, seat: Seat | None) -> int:
     # The collector would spend a fifth of these imports walking objects that all stay.
     gc.disable()
     import numpy.random  # noqa: F401
@@ -29,21 +38,25 @@ def main(folder: Path) -> int:
     from trainprint.fingerprint.operators import trace_operators
     from trainprint.store import parquet
     from trainprint.training import determinism
-    from trainprint.training.job import Job, data_file
+    from trainprint.training.group import is_lost_contact
+    from trainprint.training.job import DATA_FILE, Job
     from trainprint.training.loop import Training
-    from trainprint.training.parallelism import Parallelism
 
     job = Job.wait_for(folder)
     plan = Plan.load(folder)
+    parallelism = build_parallelism(job.settings, seat, Board(folder))
+    if seat:
+        threading.Thread(target=_answer_roll_call, args=(Board(folder), parallelism), daemon=True).start()
+    # This process has its rank from its seat, also where the command itself runs under torchrun.
+    os.environ.pop("TORCHELASTIC_RUN_ID", None)
     for impose in (determinism.seed_python, determinism.seed_numpy, determinism.control_torch):
-        impose(plan)
+        impose(replace(plan, seed=job.settings.seed + parallelism.seat.rank))
     # No built-in workload reads memory before writing it, and filling it would be timed as training.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    parallelism = Parallelism()
     recorder = None
     try:
         workload = build_workload(job.settings)
-        prepared = parquet.decode(data_file(folder).read_bytes(), "the prepared data") if job.data_hash else None
+        prepared = parquet.decode((folder / DATA_FILE).read_bytes(), "the prepared data") if job.data_hash else None
         training = Training(job.settings, workload, prepared, parallelism)
         recorder = training.build_recorder(plan, {"data": job.data_hash, **_users_code(job.settings)})
         hooks = Hooks(recorder)
@@ -55,13 +68,31 @@ def main(folder: Path) -> int:
         recorder.close("complete")
         parallelism.disconnect()
     except Exception as error:
+        if seat and is_lost_contact(error):
+            # The rank that went away is the one to name, so its end must be seen first.
+            traceback.print_exc()
+            time.sleep(_BYSTANDER_SECONDS)
+            return LOST_CONTACT
         status, message = _failure(error)
         if recorder and recorder.started:
             recorder.close(status, message)
         else:
-            Spool(folder).save(Summary(parallelism.rank, parallelism.ranks, status=status, error=message))
+            own = parallelism.seat
+            Spool(folder).save(Summary(own.rank, own.ranks, host=own.node, status=status, error=message))
         return 1
     return 0
+
+
+def build_parallelism(settings: "Settings", seat: Seat | None, board: Board) -> "Parallelism":
+    from trainprint.training.group import DataParallel
+    from trainprint.training.parallelism import Parallelism
+    from trainprint.training.parameter_server import Server, Worker
+
+    if seat is None:
+        return Parallelism()
+    if settings.engine.name != "ps":
+        return DataParallel(seat, settings, board)
+    return (Worker if seat.rank < settings.engine.trainers else Server)(seat, settings, board)
 
 
 def build_workload(settings: "Settings") -> "Workload":
@@ -108,6 +139,17 @@ def _failure(error: Exception) -> tuple[str, str]:
     return "crashed", f"{type(error).__name__}: {error}"[:2000]
 
 
+def _answer_roll_call(board: Board, parallelism: "Parallelism") -> None:
+    while not board.is_withdrawn():
+        if board.has(ROLL_CALL):
+            print("The job hangs. This rank is at:", file=sys.stderr, flush=True)
+            traceback.print_stack(sys._current_frames()[threading.main_thread().ident or 0])
+            seat = parallelism.seat
+            board.post_for(seat.rank, ANSWER, {"node": seat.node, "progress": parallelism.progress()})
+            return
+        time.sleep(_ROLL_CALL_POLL_SECONDS)
+
+
 def _end_with_parent() -> None:
     """The parent holds our standard input open, so it ends even if the parent is killed outright."""
     while os.read(0, 1):
@@ -116,9 +158,9 @@ def _end_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    if "--end-with-parent" in sys.argv:
-        threading.Thread(target=_end_with_parent, daemon=True).start()
-    code = main(Path(sys.argv[1]))
+    faulthandler.enable()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    code = main(Path(sys.argv[1]), Seat(**json.loads(sys.argv[2])) if sys.argv[2:] else None)
     sys.stdout.flush()
     sys.stderr.flush()
     # Tearing torch down takes half a second, and all is on disk.

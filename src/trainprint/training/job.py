@@ -5,7 +5,10 @@ import time
 from pathlib import Path
 from typing import Self
 
+from trainprint.engines.board import Board
 from trainprint.settings import Section, Settings
+
+JOB_FILE, DATA_FILE = "job.json", "data.parquet"
 
 
 class Job(Section):
@@ -15,16 +18,13 @@ class Job(Section):
 
     def release(self, folder: Path) -> None:
         (folder / "job.draft").write_text(self.model_dump_json())
-        os.replace(folder / "job.draft", folder / "job.json")
+        os.replace(folder / "job.draft", folder / JOB_FILE)
 
     @classmethod
     def wait_for(cls, folder: Path) -> Self:
-        while not (folder / "job.json").exists():
-            if not folder.exists():
-                raise SystemExit("the job was withdrawn")
+        board = Board(folder)
+        while not board.is_withdrawn():
+            if board.has(JOB_FILE):
+                return cls.model_validate_json((folder / JOB_FILE).read_text())
             time.sleep(0.01)
-        return cls.model_validate_json((folder / "job.json").read_text())
-
-
-def data_file(folder: Path) -> Path:
-    return folder / "data.parquet"
+        raise SystemExit("the job was withdrawn")

@@ -17,7 +17,6 @@ from trainprint.metrics.meters import DeviceTimer
 from trainprint.metrics.summary import summarize_times
 from trainprint.settings import Settings
 from trainprint.training import checkpoints
-from trainprint.training.devices import select_device
 from trainprint.training.memory import require_fit
 from trainprint.training.parallelism import Parallelism
 from trainprint.training.precision import build_precision
@@ -36,12 +35,12 @@ class Training:
         self.settings, self.workload, self.parallelism = settings, workload, parallelism
         self.batch_size = settings.batch_size
         self.learns = settings.action == "train"
-        self.device = select_device(settings.device, parallelism.local_rank)
-        parallelism.connect(self.device)
+        self.device = parallelism.connect(settings.device)
         self.dataset = workload.build_dataset(prepared, settings.seed)
         self.samples = self.dataset.train if self.learns else self.dataset.evaluation or self.dataset.train
         # Inference leaves no sample out; training drops the last partial batch.
-        self.steps_per_epoch = (len(self.samples) + (0 if self.learns else self.batch_size - 1)) // self.batch_size
+        rounding = 0 if self.learns or workload.communicates else self.batch_size - 1
+        self.steps_per_epoch = (len(self.samples) + rounding) // self.batch_size
         if self.steps_per_epoch == 0:
             raise UsageError(
                 f"the training set has {len(self.samples)} samples, fewer than batch_size={self.batch_size}: "
@@ -51,9 +50,9 @@ class Training:
             workload,
             self.dataset,
             device=self.device,
-            batch_size=self.batch_size // parallelism.ranks,
+            batch_size=self.batch_size // parallelism.trainers,
             training=self.learns,
-            processes=parallelism.local_ranks,
+            processes=parallelism.seat.local_ranks,
         )
         self.precision = build_precision(settings.precision, self.device)
         model = workload.build_model(self.dataset)
@@ -64,14 +63,14 @@ class Training:
         self.optimizer = parallelism.build_optimizer(workload, self.model) if self.learns else None
         self.forward = parallelism.wrap(self.model) if self.learns else self.model
         # Building drew from the generator, by amounts that are the model library's business.
-        torch.manual_seed(settings.seed + parallelism.rank)
+        torch.manual_seed(settings.seed + parallelism.seat.rank)
         self.tally = Tally()
+        self._order: tuple[int, torch.Tensor] | None = None
         self.first_step = self._resume() + 1 if settings.resume else 1
         limits = [settings.steps, settings.epochs and settings.epochs * self.steps_per_epoch]
         self.last_step = self.first_step if settings.dry_run else min(limit for limit in limits if limit)
         if self.last_step < self.first_step:
             raise UsageError(f"{settings.resume} is at step {self.first_step - 1} already: raise steps or epochs")
-        self._order: tuple[int, torch.Tensor] | None = None
 
     def build_recorder(self, plan: Plan, platform: dict[str, Any]) -> Recorder:
         if source := self.settings.resume or self.settings.init_from:
@@ -79,42 +78,60 @@ class Training:
                 platform = platform | {"checkpoint": hashlib.file_digest(file, "sha256").hexdigest()[:16]}
         plan = replace(plan, first_step=self.first_step, last_step=self.last_step)
         recorder = Recorder(plan, lambda: self.precision.platform() | platform)
+        recorder.summary.host = self.parallelism.seat.node
         recorder.summary.metrics["dataset"] = self.dataset.name
         recorder.models.adopt(self.model)
         recorder.optimizers = [self.optimizer] if self.optimizer else []
         return recorder
 
     def run(self, recorder: Recorder, hooks: Hooks) -> None:
-        timer, device_times = DeviceTimer(self.device), []
-        recorder.use_model(recorder.models.known[0])
+        timer, device_times, serves = DeviceTimer(self.device), [], self.parallelism.serves
+        # A server calls no module, and records the gradients that it is sent itself.
+        hooks.active = not serves
+        recorder.start([torch.empty(0, device=self.device)])
         for step in range(self.first_step, self.last_step + 1):
-            batch = self.batch(step)
-            recorder.spent_ns = 0
-            began = perf_counter_ns()
-            timer.start()
-            batch = batch.to(self.device)
-            output, loss = self.step(batch)
-            device_times.append(timer.stop())
-            recorder.end_step(loss, (perf_counter_ns() - began - recorder.spent_ns) / 1e6)
-            self.tally.add(loss, self.workload.logits(output), batch.target)
-            del output, loss
-            if step == self.first_step:
-                self.precision.verify()
-            if step % self.steps_per_epoch == 0 or step == self.last_step:
-                # A dry run's steps are compared with a whole run's, which does not evaluate here.
-                hooks.active = not self.settings.dry_run
-                recorder.summary.epochs.append(self._end_epoch(step))
+            recorder.use_model(recorder.models.known[0])
+            if serves:
+                self.parallelism.exchange(step, recorder)
+                recorder.end_step()
+            else:
+                device_times.append(self._take_step(step, recorder, timer))
+                if step % self.steps_per_epoch == 0 or step == self.last_step:
+                    # A dry run's steps are compared with a whole run's, which does not evaluate here.
+                    hooks.active = not self.settings.dry_run
+                    recorder.summary.epochs.append(self._end_epoch(step))
             self._save_if_due(step)
         if timed := [time for time in device_times[self.settings.warmup :] if time is not None]:
             recorder.summary.metrics |= summarize_times(timed, "device_time")
 
-    def batch(self, step: int) -> Batch:
+    def _take_step(self, step: int, recorder: Recorder, timer: DeviceTimer) -> float | None:
+        """Returns the device's time."""
+        positions = self.positions(step)
+        # A rank that a last batch has no sample for takes a stand-in, which counts in no score.
+        batch = self.samples.take(positions if len(positions) else torch.arange(1))
+        recorder.spent_ns = 0
+        began = perf_counter_ns()
+        timer.start()
+        batch = batch.to(self.device)
+        output, loss = self.step(batch)
+        if self.optimizer:
+            self.parallelism.exchange(step, recorder)
+            self.optimizer.zero_grad()
+        device_time = timer.stop()
+        recorder.end_step(loss if len(positions) else None, (perf_counter_ns() - began - recorder.spent_ns) / 1e6)
+        if len(positions):
+            self.tally.add(loss, self.workload.logits(output), batch.target)
+        if step == self.first_step:
+            self.precision.verify()
+        return device_time
+
+    def positions(self, step: int) -> torch.Tensor:
+        """Of this rank's samples."""
         epoch, place = divmod(step - 1, self.steps_per_epoch)
         if self._order is None or self._order[0] != epoch:
             count, shuffled = len(self.samples), self.dataset.shuffle and self.learns
             self._order = epoch, permutation(count, self.settings.seed, epoch) if shuffled else torch.arange(count)
-        positions = self._order[1][place * self.batch_size : (place + 1) * self.batch_size]
-        return self.samples.take(self.parallelism.share(positions))
+        return self.parallelism.share(self._order[1][place * self.batch_size : (place + 1) * self.batch_size])
 
     def step(self, batch: Batch) -> tuple[Any, torch.Tensor]:
         precision = self.precision
@@ -126,7 +143,6 @@ class Training:
                 precision.scaler.scale(loss).backward()
                 precision.scaler.step(self.optimizer)
                 precision.scaler.update()
-                self.optimizer.zero_grad()
         return output, loss.detach()
 
     def _end_epoch(self, step: int) -> dict[str, Any]:
@@ -152,20 +168,42 @@ class Training:
 
     def _save_if_due(self, step: int) -> None:
         folder, every = self.settings.checkpoint.dir, self.settings.checkpoint.every
-        if folder and self.optimizer and (step == self.last_step or (every and step % every == 0)):
+        if not (folder and self.optimizer and (step == self.last_step or (every and step % every == 0))):
+            return
+        extra, engine, ranks = {"tally": vars(self.tally)}, self._engine(), []
+        if engine:
+            own = checkpoints.rank_state(self.device, extra, self.parallelism.own_state(self.model, self.optimizer))
+            ranks = self.parallelism.gather(own, with_servers=True)
+        if self.parallelism.seat.rank == 0:
             checkpoints.save_checkpoint(
                 folder / f"step-{step:06}.pt",
                 model=self.model,
                 optimizer=self.optimizer,
                 scaler=self.precision.scaler,
                 step=step,
-                extra={"tally": vars(self.tally)},
+                extra=extra,
+                engine=engine,
+                ranks=ranks,
             )
 
     def _resume(self) -> int:
         assert self.settings.resume and self.optimizer
+        if self.parallelism.rehearses:
+            self.step(self.samples.take(self.positions(1)).to(self.device))
+            self.optimizer.zero_grad()
         step, extra = checkpoints.resume(
-            self.settings.resume, model=self.model, optimizer=self.optimizer, scaler=self.precision.scaler
+            self.settings.resume,
+            model=self.model,
+            optimizer=self.optimizer,
+            scaler=self.precision.scaler,
+            engine=self._engine(),
+            rank=self.parallelism.seat.rank,
         )
         self.tally = Tally(**extra["tally"])
+        self.parallelism.restore(extra)
         return step
+
+    def _engine(self) -> dict[str, Any] | None:
+        """What a resumed training must share with the saved one. None for one rank."""
+        engine = self.settings.engine
+        return engine.identity() | {"ranks": engine.ranks} if engine.ranks > 1 else None

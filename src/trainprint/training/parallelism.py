@@ -1,38 +1,62 @@
 """How an engine plugs into the training loop. This base is one process on its own."""
 
-from typing import TypeVar
+import socket
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from trainprint.engines.board import Seat
+from trainprint.fingerprint.recorder import Recorder
+from trainprint.training.devices import select_device
 from trainprint.workloads.base import Workload
 
 T = TypeVar("T")
 
 
 class Parallelism:
-    rank = 0
-    ranks = 1
-    local_rank = 0
-    local_ranks = 1
+    serves = False
+    """This rank takes no batches: `exchange` is the whole of its step."""
+    rehearses = False
+    """The first backward pass settles how later ones are reduced, so a resumed training must make one beforehand."""
 
-    def connect(self, device: torch.device) -> None:
-        """Joins the other ranks."""
+    def __init__(self, seat: Seat | None = None, trainers: int = 1) -> None:
+        self.seat = seat or Seat(0, 1, 0, 1, socket.gethostname())
+        self.trainers = trainers
+        """The ranks that share a batch."""
+
+    def connect(self, device_setting: str) -> torch.device:
+        """Takes this rank's device, and joins the other ranks."""
+        return select_device(device_setting)
+
+    def build_optimizer(self, workload: Workload, model: nn.Module) -> torch.optim.Optimizer:
+        return workload.build_optimizer(model)
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """What training steps call in the model's place."""
         return model
 
-    def build_optimizer(self, workload: Workload, model: nn.Module) -> torch.optim.Optimizer:
-        return workload.build_optimizer(model)
-
     def share(self, positions: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a global batch."""
-        return positions
+        """This rank's part of a global batch. It is empty where a last batch has too few samples."""
+        return positions.tensor_split(self.trainers)[self.seat.rank]
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, by rank."""
+    def exchange(self, step: int, recorder: Recorder) -> None:
+        """After the optimizer's step, while the gradients are still there."""
+
+    def gather(self, value: T, *, with_servers: bool = False) -> list[T]:
+        """Every trainer's value, by rank."""
         return [value]
+
+    def own_state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """What a checkpoint must hold for this rank, beyond the first rank's model and optimizer."""
+        return {"buffers": dict(model.named_buffers())} if self.seat.rank else {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Takes back what `own_state` gave, beyond the `model`, `buffers` and `optimizer`, which are loaded already."""
+
+    def progress(self) -> float:
+        """Asked from another thread when the job hangs. A rank that waits for another has more of it."""
+        return 0
 
     def disconnect(self) -> None:
         """After the last step."""

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import pyarrow as pa
 import torch
@@ -56,6 +56,8 @@ class Workload(BaseModel, ABC):
     """A model with its data and loss. The fields are the options in its YAML file."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+    communicates: ClassVar[bool] = False
+    """Its forward pass calls collectives, so every rank needs as many samples as the others."""
 
     @abstractmethod
     def build_dataset(self, prepared: pa.Table | None, seed: int) -> Dataset:

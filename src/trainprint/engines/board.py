@@ -1,0 +1,76 @@
+"""The small files in a job's folder by which the parent and the ranks tell each other things.
+
+Each is written once, and appears whole. Only the standard library is needed, so that a keeper starts at once.
+"""
+
+import json
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+LAYOUT, ADDRESS, ROLL_CALL, STOP, NODELIST = "layout", "address", "roll-call", "stop", "nodelist"
+EXIT, ANSWER = ".exit", ".answer"
+LOST_CONTACT = 75
+"""The exit status of a rank that failed only because another went away."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the parent tells the keepers that it starts."""
+
+    ranks: int
+    host: str
+    node: str
+    """What `host` is called in verdicts."""
+    variables: dict[str, str | None]
+    """To set, or with None to unset, for each rank."""
+    parent: int | None = None
+    """The process on `host` with which the ranks end."""
+    first_rank: int = 0
+    hosts: list[str] | None = None
+    """Of every rank, where several parents share a job and no one launcher knows."""
+    rendezvous: str | None = None
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place in its job."""
+
+    rank: int
+    ranks: int
+    local_rank: int
+    local_ranks: int
+    node: str
+    rendezvous: str | None = None
+
+
+class Board:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def post(self, name: str, content: Any = None) -> None:
+        draft = self.folder / f".{uuid.uuid4().hex}"
+        draft.write_text(json.dumps(content))
+        os.replace(draft, self.folder / name)
+
+    def has(self, name: str) -> bool:
+        # A listing, since NFS remembers for a while that a name was absent.
+        return name in os.listdir(self.folder)
+
+    def read(self, name: str) -> Any:
+        return json.loads((self.folder / name).read_text())
+
+    def post_for(self, rank: int, suffix: str, content: Any) -> None:
+        self.post(f"rank-{rank}{suffix}", content)
+
+    def by_rank(self, suffix: str) -> dict[int, Any]:
+        paths = self.folder.glob(f"rank-*{suffix}")
+        return dict(sorted((int(path.stem.removeprefix("rank-")), self.read(path.name)) for path in paths))
+
+    def is_withdrawn(self) -> bool:
+        try:
+            return self.has(STOP)
+        except OSError:
+            return True

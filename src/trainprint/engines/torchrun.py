@@ -1,0 +1,37 @@
+"""torchrun for this host's ranks, on loopback alone: `python -m trainprint.engines.torchrun FOLDER RANKS`."""
+
+import gc
+import socket
+import sys
+from pathlib import Path
+
+from trainprint.engines.keeper import keeper_command
+
+
+def main(folder: Path, ranks: int) -> None:
+    gc.disable()
+    from torch.distributed import TCPStore, run
+
+    # Left alone, torchrun listens on every interface. It shares a store that is already open on its port.
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = TCPStore(
+        host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    gc.enable()
+    options = {
+        "nnodes": 1,
+        "node-rank": 0,
+        "nproc-per-node": ranks,
+        "rdzv-backend": "static",
+        "master-addr": host,
+        "master-port": store.port,
+        "max-restarts": 0,
+        "log-dir": folder / "torchrun",
+    }
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    run.main([*flags, "--no-python", *keeper_command(folder, "torchrun")])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

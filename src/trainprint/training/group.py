@@ -1,0 +1,135 @@
+"""Ranks in one torch.distributed process group, formed in the same way under every launcher."""
+
+import math
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainprint.engines.board import ADDRESS, Board, Seat
+from trainprint.errors import UsageError
+from trainprint.fingerprint.logical_bytes import unobserved
+from trainprint.settings import Settings
+from trainprint.training.devices import select_device
+from trainprint.training.parallelism import Parallelism
+
+T = TypeVar("T")
+# The parent judges a hang, and must do so before the waiting ranks give up.
+_PATIENCE_SECONDS = 600
+_MOST_SECONDS = 10**8
+_PEER_GONE = ("gloo/transport", "Connection closed by peer", "Connection reset by peer")
+
+
+class Group(Parallelism):
+    def __init__(self, seat: Seat, settings: Settings, board: Board) -> None:
+        super().__init__(seat, settings.engine.trainers)
+        self.timeout = timedelta(seconds=min(settings.timeout, _MOST_SECONDS) + _PATIENCE_SECONDS)
+        self.trainer_group: Any = None
+        self._board = board
+        self._is_waiting = False
+
+    def connect(self, device_setting: str) -> torch.device:
+        seat = self.seat
+        # srun --gpus-per-task shows each task its own card alone.
+        has_own_card = "SLURM_PROCID" in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES", "").isdecimal()
+        device = select_device(device_setting, 0 if has_own_card else seat.local_rank)
+        if seat.local_ranks == seat.ranks:
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
+            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        with self.waiting():
+            dist.init_process_group(
+                self.backend(device), store=self._meet(), rank=seat.rank, world_size=seat.ranks, timeout=self.timeout
+            )
+            if self.trainers < seat.ranks:
+                self.trainer_group = dist.new_group(list(range(self.trainers)), timeout=self.timeout)
+        return device
+
+    def backend(self, device: torch.device) -> str:
+        return "gloo"
+
+    def gather(self, value: T, *, with_servers: bool = False) -> list[T]:
+        values: list[Any] = [None] * (self.seat.ranks if with_servers else self.trainers)
+        with self.waiting(), unobserved():
+            dist.all_gather_object(values, value, None if with_servers else self.trainer_group)
+        return values
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._is_waiting = True
+        try:
+            yield
+        finally:
+            self._is_waiting = False
+
+    def progress(self) -> float:
+        return math.inf if self._is_waiting else 0
+
+    def disconnect(self) -> None:
+        # A rank that left early would close connections that others still read from.
+        self.gather(None, with_servers=True)
+
+    def _meet(self) -> dist.Store:
+        """Rank 0 listens on a port that the system picks, so that two jobs on one host never want the same."""
+        if self.seat.rank == 0:
+            listener, host = self._listen()
+            port = listener.getsockname()[1]
+            store = dist.TCPStore(
+                host, port, None, True, self.timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+            )
+            self._board.post(ADDRESS, [host, port])
+            return store
+        while not self._board.has(ADDRESS):
+            time.sleep(0.02)
+        host, port = self._board.read(ADDRESS)
+        return dist.TCPStore(host, port, None, False, self.timeout)
+
+    def _listen(self) -> tuple[socket.socket, str]:
+        seat = self.seat
+        is_local = seat.local_ranks == seat.ranks
+        host, _, port = (seat.rendezvous or f"{socket.gethostname()}:0").rpartition(":")
+        try:
+            listener = socket.create_server(("127.0.0.1" if is_local else "", int(port)), backlog=socket.SOMAXCONN)
+        except OSError as error:
+            raise UsageError(f"rank 0 cannot listen on port {port}: {error.strerror}") from error
+        return listener, "127.0.0.1" if is_local else host
+
+
+class DataParallel(Group):
+    # DDP regroups its buckets after the first step, which changes the order of each sum over three or more ranks.
+    rehearses = True
+
+    def connect(self, device_setting: str) -> torch.device:
+        self._device = super().connect(device_setting)
+        return self._device
+
+    def backend(self, device: torch.device) -> str:
+        if device.type == "cpu":
+            return "gloo"
+        return f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        if self._device.type != "cpu" and any(getattr(module, "sparse", False) is True for module in model.modules()):
+            raise UsageError(
+                "this workload has sparse gradients, which only gloo reduces. Use engine=ps or device=cpu."
+            )
+        # Each rank computes the initial weights itself. Copying rank 0's would hide a rank that got them wrong.
+        return nn.parallel.DistributedDataParallel(model, init_sync=False)
+
+    def progress(self) -> float:
+        """The collectives begun. One that waits has begun one more than the rank that it waits for."""
+        group: Any = dist.group.WORLD
+        return super().progress() or (group._get_sequence_number_for_group() if group else 0)
+
+
+def is_lost_contact(error: Exception) -> bool:
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and any(words in str(error) for words in _PEER_GONE)
+    )
