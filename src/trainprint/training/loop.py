@@ -13,6 +13,7 @@ from trainprint.errors import UsageError
 from trainprint.fingerprint.hooks import Hooks
 from trainprint.fingerprint.plan import Plan
 from trainprint.fingerprint.recorder import Recorder
+from trainprint.metrics.checkpoints import is_checkpoint
 from trainprint.metrics.meters import DeviceTimer
 from trainprint.metrics.summary import summarize_times
 from trainprint.settings import Settings
@@ -66,6 +67,7 @@ class Training:
         torch.manual_seed(settings.seed + parallelism.seat.rank)
         self.tally = Tally()
         self._order: tuple[int, torch.Tensor] | None = None
+        self._logit_means: list[float] = []
         self.first_step = self._resume() + 1 if settings.resume else 1
         limits = [settings.steps, settings.epochs and settings.epochs * self.steps_per_epoch]
         self.last_step = self.first_step if settings.dry_run else min(limit for limit in limits if limit)
@@ -120,7 +122,12 @@ class Training:
         device_time = timer.stop()
         recorder.end_step(loss if len(positions) else None, (perf_counter_ns() - began - recorder.spent_ns) / 1e6)
         if len(positions):
-            self.tally.add(loss, self.workload.logits(output), batch.target)
+            logits, settings = self.workload.logits(output), self.settings
+            self.tally.add(loss, logits, batch.target)
+            is_due = is_checkpoint(step, settings.warmup, settings.check_frequency)
+            if is_due or (step == self.last_step and not self._logit_means):
+                self._logit_means.append(logits[0].float().mean().item())
+                recorder.summary.metrics["first_logits_mean"] = sum(self._logit_means) / len(self._logit_means)
         if step == self.first_step:
             self.precision.verify()
         return device_time
