@@ -1,0 +1,1 @@
+"""Many nodes: who agrees with whom, and which to drain."""
