@@ -146,7 +146,8 @@ def test_a_script_that_takes_no_step_is_inconclusive(cli):
 
 
 def test_a_hung_script_is_stopped_with_all_that_it_started(cli):
-    program = "import subprocess, time; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid); time.sleep(600)"
+    program = "import subprocess, time; print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)"
+    program += "; time.sleep(600)"
     result = cli("run", "orchestrator=none", "timeout=3", "--", sys.executable, "-c", program)
     assert (result.code, result.json["verdict"]) == (3, "inconclusive")
     assert "took no step for 3 s" in result.json["reason"]

@@ -22,7 +22,8 @@ import os, sys
 def guard(event, args):
     host = args[0] if event == "socket.getaddrinfo" else args[1] if event == "socket.connect" else None
     host = host[0] if isinstance(host, tuple) else host
-    if isinstance(host, (str, bytes)) and os.fsdecode(host) not in ("127.0.0.1", "::1", "localhost") and host[:1] != "/":
+    host = os.fsdecode(host) if isinstance(host, (str, bytes)) else "/"
+    if host not in ("127.0.0.1", "::1", "localhost") and host[:1] != "/":
         with open(os.environ["OUTWARD"], "a") as file:
             print(event, host, file=file)
         raise OSError("outward connection")

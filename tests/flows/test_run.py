@@ -146,7 +146,7 @@ def test_other_data_is_drift_and_the_same_data_saved_otherwise_matches(baselined
         return baselined("check", baselined("record", *SMALL, f"data.train={path}", evaluation).json["run"]).json
 
     assert verdict()["verdict"] == "match"
-    del rows[-1]
+    del rows[1]
     changed = verdict()
     assert (changed["verdict"], list(changed["changes"])) == ("drift", ["data"])
 

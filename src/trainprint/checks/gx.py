@@ -82,13 +82,13 @@ def _read(result: Any) -> tuple[bool, str]:
     if "element_count" in details and details["element_count"] - (details.get("missing_count") or 0) == 0:
         return False, "there was no value to test"
     if "observed_value" in details:
-        return bool(result.success), f"found {details['observed_value']}"[:200]
+        return bool(result.success), f"it is {details['observed_value']}"[:200]
     if details.get("unexpected_count"):
         such_as = ", ".join(map(str, details.get("partial_unexpected_list", [])[:2]))
         return bool(result.success), f"{details['unexpected_count']} of {details['element_count']} fail: {such_as}"[
             :300
         ]
-    return bool(result.success), f"all {details.get('element_count', '')} pass"
+    return bool(result.success), f"{details.get('element_count', 'all')} pass, none fails"
 
 
 @functools.cache

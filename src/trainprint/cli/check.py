@@ -12,11 +12,11 @@ RUN_HELP = "an id, a prefix of one, 'latest' or 'NAME@latest'"
 
 
 def register(commands: Commands) -> None:
-    check = add_command(commands, "check", _check, "the verdict on a stored run, with no rerun")
+    check = add_command(commands, "check", _check, "Give the verdict on a stored run, with no rerun.")
     check.add_argument("run", metavar="RUN", help=RUN_HELP)
     add_overrides(check, "baseline.missing=fail check.allow_drift=true")
     compare = add_command(
-        commands, "compare", _compare, "whether two stored runs are equal, and where they first differ"
+        commands, "compare", _compare, "Say whether two stored runs are equal, and where they first differ."
     )
     compare.add_argument("first", metavar="A", help=RUN_HELP)
     compare.add_argument("second", metavar="B", help=RUN_HELP)

@@ -26,7 +26,7 @@ _AUDIT_EXIT_CODES = {True: 0, False: 1, None: 3}
 
 
 def register(commands: Commands) -> None:
-    explain = add_command(commands, "explain", _explain, "replay up to the bad step, and name the operator")
+    explain = add_command(commands, "explain", _explain, "Replay up to the bad step, and name the operator.")
     explain.add_argument("run", metavar="RUN", help=RUN_HELP)
     explain.add_argument("--against", metavar="RUN", help="the other side (default: the baseline, else another run)")
     explain.add_argument("--output", type=Path, metavar="FOLDER", help="for the reproducer (default: ./explain-RUN)")
@@ -36,7 +36,7 @@ def register(commands: Commands) -> None:
     explain.set_defaults(script=[])
     explain.epilog = "End with '-- python train.py ...' to replay with that command in place of the stored one."
 
-    audit = add_command(commands, "audit", _audit, "does the training repeat, and if not, what makes it?")
+    audit = add_command(commands, "audit", _audit, "Does the training repeat, and if not, what makes it?")
     add_job_arguments(audit, sweeps=False)
     audit.add_argument("--runs", type=whole_number, default=5, help="how many runs must agree (default: 5)")
     audit.add_argument(

@@ -23,6 +23,10 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, sweeps: bool = True) -
     parser.add_argument("--cfg", action="store_true", help="print the settings, and run nothing")
     if sweeps:
         parser.add_argument("-m", "--multirun", action="store_true", help="sweep: one job for each of KEY=A,B")
+    theirs = parser.add_argument_group("as in SuperBench's determinism example")
+    theirs.add_argument("--model", help="the same as workload=MODEL")
+    theirs.add_argument("--enable_determinism", action="store_true", help="the same as determinism=strict")
+    theirs.add_argument("--deterministic_seed", metavar="SEED", help="the same as seed=SEED")
     parser.set_defaults(script=[], multirun=False)
     parser.epilog = "End with '-- python train.py ...' to make your own script the workload."
 
@@ -33,6 +37,12 @@ def read_jobs(args: argparse.Namespace, defaults: Sequence[str] = ()) -> Jobs:
 
     # Hydra's own flag is `--cfg job`.
     own = [word for word in args.overrides if not (args.cfg and word == "job")]
+    flags = {
+        "workload": args.model,
+        "determinism": args.enable_determinism and "strict",
+        "seed": args.deterministic_seed,
+    }
+    own = [*(f"{key}={value}" for key, value in flags.items() if value), *own]
     given = set(map(key_of_override, own))
     overrides = [*(word for word in defaults if key_of_override(word) not in given), *own]
     return configure_sweep(overrides, script=args.script, config_dir=args.config_dir, sweep=args.multirun)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,7 @@ def register(commands: Commands) -> None:
     group = add_group(commands, "result", "SuperBench's result commands, on its files and rules.")
 
     diagnosis = _add(group, "diagnosis", _diagnose, "Accept or reject each node by diagnosis rules.")
-    _add_file(diagnosis, "--rule-file", "-r", "the diagnosis rules (YAML)", required=True)
+    _add_file(diagnosis, "--rule-file", "-r", "the diagnosis rules: a YAML file, or 'determinism'", required=True)
     _add_file(diagnosis, "--baseline-file", "-b", "the baseline that variance rules compare with")
     _add_format(diagnosis, ["excel", "json", "jsonl", "md", "html"])
     diagnosis.add_argument("--output-all", action="store_true", help="list every node, with its raw values")
@@ -37,7 +38,7 @@ def register(commands: Commands) -> None:
     diagnosis.add_argument("--exit-zero", action="store_true", help="exit 0 even when nodes are rejected")
 
     summary = _add(group, "summary", _summarize, "Statistics of metrics over all nodes.")
-    _add_file(summary, "--rule-file", "-r", "the summary rules (YAML)", required=True)
+    _add_file(summary, "--rule-file", "-r", "the summary rules: a YAML file, or 'determinism'", required=True)
     _add_format(summary, ["md", "html", "excel"])
 
     baseline = _add(group, "generate-baseline", _generate_baseline, "Compute baseline.json from many nodes.")
@@ -54,9 +55,8 @@ def _add(group: Commands, name: str, handler: _Handler, summary: str) -> argpars
         type=Path,
         nargs="+",
         action="extend",
-        required=True,
         metavar="FILE",
-        help="one or more results-summary.jsonl",
+        help="one or more results-summary.jsonl (default: each node's newest runs in the store)",
     )
     parser.add_argument("--output-dir", type=Path, metavar="FOLDER", help="default: outputs/<date and time>")
     parser.add_argument(
@@ -97,8 +97,23 @@ def _load_table(args: argparse.Namespace) -> "ResultTable":
     from trainprint.superbench.table import TableBuilder, read_data_files
 
     builder = TableBuilder()
-    read_data_files(args.data_file, builder)
+    if args.data_file:
+        read_data_files(args.data_file, builder)
+    if args.store or not args.data_file:
+        from trainprint.store.store import Store
+        from trainprint.superbench.stored_runs import by_node, newest_results
+
+        store = Store(args.store)
+        for node, metrics in by_node(newest_results(store)).items():
+            builder.add(node, list(metrics), list(metrics.values()), source=store.location, place=f"node '{node}'")
     return builder.build()
+
+
+def _rule_file(path: Path, kind: str) -> Path:
+    """`determinism` names the rules that come with trainprint, unless there is such a file."""
+    if str(path) != "determinism" or path.is_file():
+        return path
+    return Path(str(files("trainprint.conf")), "superbench", f"determinism-{kind}.yaml")
 
 
 def _diagnose(args: argparse.Namespace, warnings: list[str]) -> int:
@@ -107,7 +122,7 @@ def _diagnose(args: argparse.Namespace, warnings: list[str]) -> int:
     from trainprint.superbench.outputs import DiagnosisSheet, write_diagnosis
     from trainprint.superbench.rules import read_diagnosis_rules
 
-    rules = read_diagnosis_rules(args.rule_file, warnings)
+    rules = read_diagnosis_rules(_rule_file(args.rule_file, "diagnosis"), warnings)
     baseline = read_baseline(args.baseline_file) if args.baseline_file else None
     table = _load_table(args)
     diagnosis = diagnose(table, rules, baseline, warnings, allow_missing=args.allow_missing)
@@ -147,7 +162,7 @@ def _summarize(args: argparse.Namespace, warnings: list[str]) -> int:
     from trainprint.superbench.rules import read_summary_rules
     from trainprint.superbench.summary import summarize
 
-    rules = read_summary_rules(args.rule_file, warnings)
+    rules = read_summary_rules(_rule_file(args.rule_file, "summary"), warnings)
     table = _load_table(args)
     summary = summarize(table, rules, args.decimal_place_value, warnings)
     path = write_summary(table, summary, args.output_dir, args.output_file_format)
@@ -161,8 +176,9 @@ def _generate_baseline(args: argparse.Namespace, warnings: list[str]) -> int:
     from trainprint.superbench.outputs import write_baseline
     from trainprint.superbench.rules import read_diagnosis_rules, read_summary_rules
 
-    rules = read_summary_rules(args.summary_rule_file, warnings)
-    trimming = read_diagnosis_rules(args.diagnosis_rule_file, warnings) if args.diagnosis_rule_file else None
+    rules = read_summary_rules(_rule_file(args.summary_rule_file, "summary"), warnings)
+    trimming_file = args.diagnosis_rule_file and _rule_file(args.diagnosis_rule_file, "diagnosis")
+    trimming = read_diagnosis_rules(trimming_file, warnings) if trimming_file else None
     earlier = read_baseline(args.baseline_file) if args.baseline_file else {}
     table = _load_table(args)
     baseline = generate_baseline(table, rules, trimming, earlier, args.decimal_place_value, warnings)

@@ -26,9 +26,9 @@ _WORST_EXIT_FIRST = (1, 2, 3, 0)
 
 
 def register(commands: Commands) -> None:
-    summary = "train, fingerprint, and check against the baseline: the main job"
+    summary = "Train, fingerprint, and check against the baseline: the main job."
     add_job_arguments(add_command(commands, "run", partial(_command, _run), summary))
-    add_job_arguments(add_command(commands, "record", partial(_command, _record), "train and store a run; no verdict"))
+    add_job_arguments(add_command(commands, "record", partial(_command, _record), "Train and store a run; no verdict."))
 
 
 def _command(do_job: DoJob, args: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import counted, print_line
+from trainprint.errors import UsageError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -16,8 +17,15 @@ def register(commands: Commands) -> None:
     export.add_argument("runs", metavar="RUN", nargs="*", help="the runs to export (default: the baselines)")
     export.add_argument("--baselines", action="store_true", help="the baselines too, beside the named runs")
     export.add_argument("--all", action="store_true", help="every run and baseline")
-    export.add_argument("--output", "-o", type=Path, required=True, metavar="FILE", help="it is replaced if it exists")
-    export.add_argument("--format", choices=["archive"], default="archive", help="default: archive, for 'import'")
+    export.add_argument(
+        "--output", "-o", type=Path, metavar="PATH", help="the archive; SuperBench's folder (default: .)"
+    )
+    export.add_argument(
+        "--format",
+        choices=["archive", "superbench"],
+        default="archive",
+        help="archive, for 'import' (the default); or SuperBench's result files, by default of each node's newest runs",
+    )
 
     take = add_command(commands, "import", _import, "Add an exported archive to the store.")
     take.add_argument("file", type=Path, metavar="FILE")
@@ -34,6 +42,10 @@ def _export(args: argparse.Namespace) -> int:
     from trainprint.store.baselines import Baselines, workload_keys
     from trainprint.store.store import Store
 
+    if args.format == "superbench":
+        return _export_results(args)
+    if args.output is None:
+        raise UsageError("name the archive: --output FILE")
     store = Store(args.store)
     named = [store.find_run(reference).run for reference in args.runs]
     keys = workload_keys(store) if args.baselines or args.all or not named else []
@@ -42,6 +54,21 @@ def _export(args: argparse.Namespace) -> int:
     baselines = [baseline.run for state in states for baseline in state.current]
     words = f"Wrote {counted(len(runs), 'run')} and {counted(len(baselines), 'baseline')} to {args.output}"
     document = {"output": str(args.output), "runs": runs, "baselines": baselines}
+    emit(args, document, lambda console: print_line(console, words))
+    return 0
+
+
+def _export_results(args: argparse.Namespace) -> int:
+    from trainprint.store.store import Store
+    from trainprint.superbench.stored_runs import newest_results, result_of, write_results
+
+    if args.all or args.baselines:
+        raise UsageError("--all and --baselines are for archives")
+    store = Store(args.store)
+    results = [result_of(store.find_run(reference)) for reference in args.runs] or newest_results(store)
+    paths = list(map(str, write_results(results, args.output or Path())))
+    words = f"Wrote {counted(len(results), 'run')} to {' and '.join(paths)}"
+    document = {"output": paths, "runs": [result.run.run for result in results]}
     emit(args, document, lambda console: print_line(console, words))
     return 0
 

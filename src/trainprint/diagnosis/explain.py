@@ -183,7 +183,7 @@ def _stray_note(run: Run, replay: Replay | None, step: int) -> str | None:
         return None
     place = place_in_words(replay.strays_at)
     if replay.strays_at.step < step:
-        return f"The replay of {run.run} strays from its trace before the bad step, at {place}: do not rely on it."
+        return f"The replay of {run.run} strays from its trace before the bad step, at {place}."
     return f"The replay of {run.run} does not repeat its trace, from {place}."
 
 

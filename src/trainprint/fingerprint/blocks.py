@@ -65,13 +65,14 @@ class Block:
             return
         self.ids.append(self._keys.number(kind, name, tensor))
         if self.sized:
-            self._measure(len(self.ids) - 1, tensor)
+            self._measure([tensor])
 
     def add_many(self, kind: str, named: Sequence[tuple[str, torch.Tensor]]) -> None:
         if kind not in self.kinds or not named:
             return
+        tensors = [tensor for _, tensor in named]
         try:
-            self._queue.add_many([tensor for _, tensor in named])
+            self._queue.add_many(tensors)
         except UnreadableTensorError:
             for name, tensor in named:
                 self.add(kind, name, tensor)
@@ -79,13 +80,12 @@ class Block:
         number = self._keys.number
         self.ids += [number(kind, name, tensor) for name, tensor in named]
         if self.sized:
-            for row, (_, tensor) in enumerate(named, len(self.ids) - len(named)):
-                self._measure(row, tensor)
+            self._measure(tensors)
 
     def drain(self, moved: tuple[int, int, int] | None = None) -> dict[str, Any]:
         """Empties the block into a spool line. `moved=(start, end, to)` moves those rows up to row `to`."""
         ids, digests = self.ids, self._queue.drain()
-        sizes = dict(zip(self._sizes, read_sizes(list(self._sizes.values())), strict=True))
+        sizes = dict(zip(self._sizes, read_sizes(list(self._sizes.values())), strict=True)) if self._sizes else {}
         self.ids, self._sizes = [], {}
         if moved:
             start, end, to = moved
@@ -100,6 +100,6 @@ class Block:
             line["sizes"] = [[row, *size] for row, size in sizes.items()]
         return line
 
-    def _measure(self, row: int, tensor: torch.Tensor) -> None:
-        if (size := measure(tensor)) is not None:
-            self._sizes[row] = size
+    def _measure(self, newest: list[torch.Tensor]) -> None:
+        rows = enumerate(measure(newest), len(self.ids) - len(newest))
+        self._sizes |= {row: size for row, size in rows if size is not None}

@@ -56,7 +56,7 @@ class Recorder:
         self._fault = FaultPlanter(plan.fault) if plan.fault else None
         self._in_play: dict[Model, nn.Module | None] = {}
         self._last_state: tuple[list[Model], list[Optimizer]] = ([], [])
-        self._losses: list[torch.Tensor] = []
+        self._losses: list[float | torch.Tensor] = []
         self._loss_row: int | None = None
         self._timed_steps, self._spent_total_ns = 0, 0
         self._device = torch.device("cpu")
@@ -248,12 +248,12 @@ class Recorder:
             self.add("loss", name, loss)
             if loss.numel() == 1:
                 with unobserved():
-                    self._losses.append(torch_internals.local_shard(loss).detach().clone())
+                    shard = torch_internals.local_shard(loss).real
+                    # Reading an accelerator's loss would wait for it, so that is put off to the step's end.
+                    self._losses.append(float(shard) if shard.is_cpu else shard.detach().clone())
 
     def _mean_loss(self) -> float | None:
-        with unobserved():
-            values = [float(loss.real) for loss in self._losses]
-        self._losses = []
+        values, self._losses = list(map(float, self._losses)), []
         return sum(values) / len(values) if values else None
 
     def _add_state(self, block: Block) -> None:

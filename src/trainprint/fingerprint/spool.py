@@ -15,6 +15,7 @@ from typing import Any
 
 SPOOL_SUFFIX = ".spool"
 _SUMMARY_SUFFIX = ".summary"
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Spool:
         self._file = self.path.open("xb", buffering=0)
 
     def append(self, block: dict[str, Any]) -> None:
-        line = memoryview(json.dumps(block, separators=(",", ":")).encode() + b"\n")
+        line = memoryview(_encode(block).encode() + b"\n")
         while line:
             line = line[self._file.write(line) :]
 

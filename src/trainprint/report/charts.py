@@ -19,8 +19,15 @@ if TYPE_CHECKING:
 
 BLUE, GREY, RED = "#1f5fbf", "#9aa3af", "#c62828"
 VERDICT_COLOURS = {
-    **{"match": "#2e8b57", "baselined": "#5b9bd5", "inconclusive": "#8a8f98", "unmet": "#8e5bb5", "slow": "#e8710a"},
-    **{"drift": "#d9a400", "nondeterministic": "#8e5bb5", "nonfinite": "#b0347a", "corrupt": RED},
+    "match": "#2e8b57",
+    "baselined": "#3f7fc1",
+    "inconclusive": "#5f6672",
+    "unmet": "#8a5a2b",
+    "slow": "#e8710a",
+    "drift": "#b88a00",
+    "nondeterministic": "#8e5bb5",
+    "nonfinite": "#b0347a",
+    "corrupt": RED,
 }
 _MOST_POINTS = 120
 _STYLE: dict[Any, Any] = {
@@ -76,7 +83,7 @@ def spread_chart_svg(spread: "SpreadMap") -> str:
     with _figure(10, 0.9 + 0.17 * len(layers), layout="constrained") as figure:
         panels = figure.subplots(1, len(spread.panels), sharey=True, squeeze=False)[0]
         for axes, (title, shares) in zip(panels, spread.panels.items(), strict=True):
-            edges = {"edgecolors": "white", "linewidth": 0.5} if len(steps) <= 32 else {"rasterized": True}
+            edges = {"edgecolors": "white", "linewidth": 0.5} if shares.size <= 400 else {"rasterized": True}
             axes.pcolormesh(
                 np.arange(len(steps) + 1), np.arange(len(layers) + 1), shares, cmap=colours, vmin=1e-9, vmax=1, **edges
             )

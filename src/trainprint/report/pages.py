@@ -95,7 +95,8 @@ def fleet_page(checks: Sequence[Check]) -> str:
     verdict = worst(check.verdict for check in checks)
     drain = list(dict.fromkeys(check.node for check in checks if check.next == "drain"))
     attention = sorted((check for check in checks if check.exit_code), key=lambda check: VERDICTS.index(check.verdict))
-    nodes, failing = (len({check.node for check in each}) for each in (checks, attention))
+    # A row with no node is about the store.
+    nodes, failing = (len({check.node for check in each} - {""}) for each in (checks, attention))
     workloads = _by_workload(checks)
     timed = [name for name, own in workloads.items() if any(check.metrics.get("step_time_p50_ms") for check in own)]
     return _render(
@@ -103,7 +104,9 @@ def fleet_page(checks: Sequence[Check]) -> str:
         word=verdict,
         colour=charts.VERDICT_COLOURS[verdict],
         subject=f"Fleet of {nodes:,} node{'s' * (nodes != 1)}",
-        reason=f"{failing:,} of {nodes:,} did not pass." if failing else "Every node passed.",
+        reason=f"{nodes - failing:,} passed, and {failing:,} did not."
+        if failing or not attention
+        else attention[0].reason,
         advice=f"Drain {len(drain):,}:" if drain else ADVICE[attention[0].next if attention else "none"],
         time=max((check.checked for check in checks), default=None),
         drain=drain,

@@ -64,36 +64,34 @@ class DiagnosisSheet:
 
 def write_diagnosis(sheet: DiagnosisSheet, folder: Path, file_format: str, digits: int) -> Path:
     path = folder / f"diagnosis_summary.{_extension(file_format)}"
-    with _published(path) as draft:
+    with published(path) as draft:
         if file_format == "excel":
             _diagnosis_workbook(sheet, draft)
         elif file_format == "json":
-            _write_text(draft, _json_array(sheet))
+            write_text(draft, _json_array(sheet))
         elif file_format == "jsonl":
             names = [*sheet.header[1:], "index"]
             records = (dict(zip(names, [*cells[1:], cells[0]], strict=True)) for cells in sheet.cells("N/A"))
-            _write_text(draft, (json.dumps(record) + "\n" for record in records))
+            write_text(draft, (json.dumps(record) + "\n" for record in records))
         else:
-            _write_text(
-                draft, table_lines(sheet.header, _for_reading(sheet, digits), file_format) if sheet.rows else ()
-            )
+            write_text(draft, table_lines(sheet.header, _for_reading(sheet, digits), file_format) if sheet.rows else ())
     return path
 
 
 def write_summary(table: ResultTable, summary: Mapping[str, list[Figure]], folder: Path, file_format: str) -> Path:
     path = folder / f"results-summary.{_extension(file_format)}"
-    with _published(path) as draft:
+    with published(path) as draft:
         if file_format == "excel":
             _summary_workbook(table, summary, draft)
         else:
-            _write_text(draft, _summary_lines(summary, file_format))
+            write_text(draft, _summary_lines(summary, file_format))
     return path
 
 
 def write_baseline(baseline: Mapping[str, str], folder: Path) -> Path:
     path = folder / "baseline.json"
-    with _published(path) as draft:
-        _write_text(draft, [baseline_text(baseline)])
+    with published(path) as draft:
+        write_text(draft, [baseline_text(baseline)])
     return path
 
 
@@ -102,7 +100,7 @@ def _extension(file_format: str) -> str:
 
 
 @contextmanager
-def _published(path: Path) -> Iterator[Path]:
+def published(path: Path) -> Iterator[Path]:
     """A draft that takes the file's place once it is whole."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -116,7 +114,7 @@ def _published(path: Path) -> Iterator[Path]:
             draft.unlink()
 
 
-def _write_text(path: Path, pieces: Iterable[str]) -> None:
+def write_text(path: Path, pieces: Iterable[str]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(pieces)
 
