@@ -129,7 +129,7 @@ def _settings(overrides: Sequence[str], searchpath: list[str], script: list[str]
 def _resolved(values: dict[str, Any], workload_name: str, script: list[str]) -> dict[str, Any]:
     """Fills in every default that depends on the workload or the machine."""
     options = values.pop("workload")
-    presets = _PRESETS | ({"steps": None, "batch_size": None} if script else options.pop("presets", {}))
+    presets: dict[str, Any] = _PRESETS | ({"steps": None, "batch_size": None} if script else options.pop("presets", {}))
     if values["steps"] is not None or values["epochs"] is not None:
         presets |= {"steps": None, "epochs": None}
     if isinstance(values["steps"], int) and values["steps"] > 0:

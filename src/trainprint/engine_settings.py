@@ -1,5 +1,6 @@
 """The `engine.*` settings: where a workload runs, and on how many ranks."""
 
+import shutil
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -109,6 +110,14 @@ def resolve_engine(given: dict[str, Any]) -> dict[str, Any]:
         if isinstance(engine.get(name), str):
             engine[name] = Path(engine[name]).expanduser().absolute()
     return engine
+
+
+def for_replay(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's engine, or where one command here cannot start that, local ranks that give the same bits."""
+    launcher = {"mpi": "mpirun", "slurm": "sbatch"}.get(stored.get("name", ""))
+    if stored.get("rendezvous") or (launcher and shutil.which(launcher) is None):
+        return {"name": "ddp", "ranks": stored["ranks"]}
+    return stored
 
 
 def _default_ranks(engine: dict[str, Any]) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,15 @@ def compare_runs(expected: Side, actual: Side) -> Comparison:
     if diverged := [walk for walk in walks if walk.finding]:
         origin = min(diverged, key=lambda walk: walk.finding.order if walk.finding else ())
         assert origin.finding is not None
+        # Damage inside a collective shows on all its ranks at once, and no one host can be blamed for it.
+        tied = [
+            walk.finding for walk in diverged if walk.finding and walk.finding.order[:3] == origin.finding.order[:3]
+        ]
+        if len(hosts := dict.fromkeys(str(finding.divergence.host) for finding in tied)) > 1:
+            origin.finding = replace(
+                origin.finding, divergence=replace(origin.finding.divergence, host=",".join(hosts))
+            )
+            facts["notes"].append(f"It began on {len(hosts)} hosts at once, so it is not known which is at fault.")
         place = place_in_words(origin.finding.divergence, with_rank=(other.workload.get("ranks") or 1) > 1)
         return Comparison(
             equal=False,

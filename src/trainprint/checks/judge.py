@@ -51,7 +51,7 @@ def _check(case: Case, decision: Decision) -> Check:
         # What is drained is the host where it began, not all that took part.
         began = next(entry for entry in run.ranks if entry["rank"] == divergence.rank)
         device = began.get("device", device)
-        node = began["host"] if len({entry["host"] for entry in run.ranks}) > 1 else node
+        node = (divergence.host or node) if len({entry["host"] for entry in run.ranks}) > 1 else node
     return Check(
         check=new_id(),
         checked=datetime.now(UTC),

@@ -12,6 +12,7 @@ from trainprint.checks.alignment import Side
 from trainprint.checks.comparison import compare_runs
 from trainprint.checks.divergence import Divergence, place_in_words
 from trainprint.diagnosis.repeat import train_and_store
+from trainprint.engine_settings import for_replay
 from trainprint.engines.execution import Execution
 from trainprint.errors import EvidenceError, UsageError
 from trainprint.fingerprint.plan import NUMERIC_VARIABLES
@@ -106,6 +107,7 @@ class Replayer:
             "steps": step,
             "warmup": 0,
             "dry_run": False,
+            "engine": for_replay(stored.get("engine", {})),
             "fault": fault if (fault.get("step") or 0) <= step else {},
         }
         return Settings.model_validate(stored | changes)

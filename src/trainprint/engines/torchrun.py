@@ -8,9 +8,9 @@ from pathlib import Path
 from trainprint.engines.keeper import keeper_command
 
 
-def main(folder: Path, ranks: int) -> None:
+def torchrun(arguments: list[str]) -> None:
     gc.disable()
-    from torch.distributed import TCPStore, run
+    from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
 
     # Left alone, torchrun listens on every interface. It shares a store that is already open on its port.
     listener = socket.create_server(("127.0.0.1", 0))
@@ -22,16 +22,15 @@ def main(folder: Path, ranks: int) -> None:
     options = {
         "nnodes": 1,
         "node-rank": 0,
-        "nproc-per-node": ranks,
         "rdzv-backend": "static",
         "master-addr": host,
         "master-port": store.port,
         "max-restarts": 0,
-        "log-dir": folder / "torchrun",
     }
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    run.main([*flags, "--no-python", *keeper_command(folder, "torchrun")])
+    run.main([*(f"--{name}={value}" for name, value in options.items()), *arguments])
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    folder, ranks = Path(sys.argv[1]), sys.argv[2]
+    keeper = keeper_command(folder, "torchrun")
+    torchrun([f"--nproc-per-node={ranks}", f"--log-dir={folder / 'torchrun'}", "--no-python", *keeper])

@@ -54,7 +54,7 @@ def take_in(store: Store, folder: Path, draft: Run, *, warmup: int, engine: Engi
         error=error,
         workload=workload,
         platform=lead.platform | ({"other_ranks": _unlike(summaries)} if lead.world_size > 1 else {}) | draft.platform,
-        replica_split=engine and _replica_split(store, engine, ranks, summaries, lead.first_step + steps - 1),
+        replica_split=_replica_split(store, engine, ranks, summaries, lead.first_step + steps - 1),
         device=lead.device,
         fingerprint=run_fingerprint(ranks),
         first_step=lead.first_step,
@@ -83,10 +83,12 @@ def _unlike(summaries: list[Summary]) -> str | None:
 
 
 def _replica_split(
-    store: Store, engine: EngineSettings, ranks: list[dict[str, Any]], summaries: list[Summary], last_step: int
+    store: Store, engine: EngineSettings | None, ranks: list[dict[str, Any]], summaries: list[Summary], last_step: int
 ) -> dict[str, Any] | None:
+    if engine is None:
+        return None
     replicas = [entry for entry in ranks if entry["rank"] < engine.trainers]
-    if engine.trainers == 1 or len(replicas) < 2 or not engine.replicated_kinds:
+    if len(replicas) < 2 or not engine.replicated_kinds:
         return None
     split = find_split(store, replicas, engine.replicated_kinds, last_step)
     return split and split | {"unlike": _unlike(summaries[: len(replicas)])}

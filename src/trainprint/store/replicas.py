@@ -30,7 +30,7 @@ def find_split(
     odd = [place for place, key in enumerate(keys) if key != usual]
     suspects = odd if 2 * votes > len(ranks) else range(len(ranks))
     other = keys[odd[0]]
-    kind, tensor, _ = other or usual or ()
+    kind, tensor, _ = next(filter(None, (other, usual)))
     location = locate(usual[2], other[2]) if usual and other else Location()
     return {
         "step": step,

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from trainprint.errors import StoreError, UsageError
 
 FORMAT = 1
+_ONE_RANK = {"ranks": 1}
 _CHECKSUM_MARK = b"trainprint-sha256:"
 _TRAILER_BYTES = len(_CHECKSUM_MARK) + 64
 
@@ -69,8 +70,10 @@ def model_and_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> d
 
 def rank_state(device: torch.device, extra: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """What one of several ranks resumes from. `own` replaces what the checkpoint has for all, and joins `extra`."""
-    shared = {name: own.pop(name) for name in ("model", "optimizer_class", "optimizer", "buffers") if name in own}
-    state = {**shared, "extra": extra | own, "generators": _generator_states(device)}
+    shared: dict[str, Any] = {
+        name: own.pop(name) for name in ("model", "optimizer_class", "optimizer", "buffers") if name in own
+    }
+    state: dict[str, Any] = {**shared, "extra": extra | own, "generators": _generator_states(device)}
     on_host: dict[str, Any] = tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
     return on_host
 
@@ -88,8 +91,8 @@ def resume(
     state = _read(path)
     if state.get("engine") != engine:
         there, here = (
-            ", ".join(f"{name}={value}" for name, value in (side or {"ranks": 1}).items() if value is not None)
-            for side in (state.get("engine"), engine)
+            ", ".join(f"{name}={value}" for name, value in side.items() if value is not None)
+            for side in (state.get("engine") or _ONE_RANK, engine or _ONE_RANK)
         )
         raise UsageError(
             f"The checkpoint {path} was saved with {there}, not {here}. init_from loads its weights alone."

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from trainprint.engines.board import ADDRESS, Board, Seat
 from trainprint.errors import UsageError
@@ -76,12 +77,12 @@ class Group(Parallelism):
         # A rank that left early would close connections that others still read from.
         self.gather(None, with_servers=True)
 
-    def _meet(self) -> dist.Store:
+    def _meet(self) -> TCPStore:
         """Rank 0 listens on a port that the system picks, so that two jobs on one host never want the same."""
         if self.seat.rank == 0:
             listener, host = self._listen()
             port = listener.getsockname()[1]
-            store = dist.TCPStore(
+            store = TCPStore(
                 host, port, None, True, self.timeout, wait_for_workers=False, master_listen_fd=listener.detach()
             )
             self._board.post(ADDRESS, [host, port])
@@ -89,7 +90,7 @@ class Group(Parallelism):
         while not self._board.has(ADDRESS):
             time.sleep(0.02)
         host, port = self._board.read(ADDRESS)
-        return dist.TCPStore(host, port, None, False, self.timeout)
+        return TCPStore(host, port, None, False, self.timeout)
 
     def _listen(self) -> tuple[socket.socket, str]:
         seat = self.seat

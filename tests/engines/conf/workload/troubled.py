@@ -1,0 +1,54 @@
+"""A small workload with BatchNorm and dropout. On rank 1, its third step goes as the variable TROUBLE says."""
+
+import itertools
+import os
+import signal
+import time
+
+import psutil
+import torch.distributed as dist
+from torch import nn
+
+from trainprint.workloads.synthetic import SyntheticWorkload
+
+_CALLS = itertools.count(1)
+
+
+class Troubled(SyntheticWorkload):
+    def draw_inputs(self, stream):
+        return {"input": stream.normal(8)}
+
+    def build_model(self, dataset):
+        if os.environ.get("TROUBLE") == "platform" and dist.get_rank() == 1:
+            os.environ["NCCL_ALGO"] = "Ring"
+        return nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.2), nn.Linear(64, self.num_classes))
+
+    def build_optimizer(self, model):
+        optimizer = super().build_optimizer(model)
+        if os.environ.get("TROUBLE") == "platform" and dist.get_rank() == 1:
+            optimizer.param_groups[0]["lr"] *= 1.001
+        return optimizer
+
+    def loss(self, output, batch):
+        if os.environ.get("TROUBLE") == "everywhere":
+            output = output * 1.001
+        if next(_CALLS) == 3 and dist.is_initialized() and dist.get_rank() == 1:
+            _make_trouble(os.environ.get("TROUBLE"))
+        return nn.functional.cross_entropy(output, batch.target)
+
+
+def _make_trouble(trouble):
+    print(f"addresses: {sorted(_listening_addresses())}", flush=True)
+    if trouble == "raise":
+        raise ValueError("the planted error")
+    if trouble == "hang":
+        time.sleep(600)
+    if trouble in ("SIGKILL", "SIGSTOP"):
+        os.kill(os.getpid(), getattr(signal, trouble))
+
+
+def _listening_addresses():
+    """Of this job's launcher and all its ranks."""
+    launcher = psutil.Process().parent().parent()
+    family = [launcher, *launcher.children(recursive=True)] if "TRAINPRINT_JOB" in os.environ else []
+    return {each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"}
