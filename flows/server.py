@@ -1,5 +1,6 @@
 """Prefect's server as a process of ours, and the settings that keep Prefect quiet and offline."""
 
+import ipaddress
 import os
 import secrets
 import socket
@@ -9,9 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from trainprint.errors import EvidenceError
+from trainprint.errors import EvidenceError, UsageError
 from trainprint.offline import switch_off_telemetry
 
+AUTH = "PREFECT_API_AUTH_STRING"
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _START_SECONDS = 180
 _STOP_SECONDS = 10
 _EMBEDDED = {
@@ -58,9 +61,39 @@ class Server:
         auth = f"trainprint:{secrets.token_hex(16)}"
         return cls(socket.create_server(("127.0.0.1", 0)), _EMBEDDED | {"PREFECT_SERVER_API_AUTH_STRING": auth})
 
+    @classmethod
+    def for_a_fleet(cls, host: str, port: int, database: str | None) -> Self:
+        """With the UI, the scheduler and automations. Whoever reaches it can run commands on every worker."""
+        auth = os.environ.get("PREFECT_SERVER_API_AUTH_STRING") or os.environ.get(AUTH)
+        if auth and not all(auth.partition(":")):
+            raise UsageError(f"{AUTH} must be USER:PASSWORD")
+        if not auth and not is_loopback(host):
+            raise UsageError(
+                f"whoever reaches the server can run commands on every worker, so --host {host} needs an auth string. "
+                f"Set {AUTH}=USER:PASSWORD here and on the nodes."
+            )
+        # Relative, so that the UI works under any name of the host, and through a tunnel.
+        variables = {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_UI_ENABLED": "true"}
+        if auth:
+            variables["PREFECT_SERVER_API_AUTH_STRING"] = os.environ[AUTH] = auth
+        if database:
+            scheme, _, rest = database.partition("://")
+            if scheme not in ("postgres", "postgresql", "postgresql+asyncpg"):
+                raise UsageError("--database takes a URL such as postgresql://USER@HOST/DATABASE")
+            variables["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = f"postgresql+asyncpg://{rest}"
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return cls(socket.create_server((host, port), family=family, backlog=2048), variables)
+        except (OSError, OverflowError) as error:
+            raise UsageError(f"cannot listen on {host}:{port}: {error}. Choose another --port or --host.") from error
+
     @property
     def api_url(self) -> str:
-        return f"http://{self.host}:{self.port}/api"
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}/api"
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
 
     def __enter__(self) -> Self:
         home = prepare_prefect()
@@ -90,9 +123,8 @@ class Server:
     def wait_until_ready(self) -> None:
         """The socket listens already, so one request waits for the start, and fails if the process does."""
         if problem := health_problem(self.api_url, _START_SECONDS):
-            raise EvidenceError(
-                f"Prefect's server did not start ({problem}). See {self._log}, or set orchestrator=none."
-            )
+            way_out = ", or set orchestrator=none" if "PREFECT__SERVER_EPHEMERAL" in self._variables else ""
+            raise EvidenceError(f"Prefect's server did not start ({problem}). See {self._log}{way_out}.")
 
     def __exit__(self, *_: object) -> None:
         assert self._process.stdin is not None
@@ -104,11 +136,18 @@ class Server:
             self._process.wait()
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
 def health_problem(api_url: str, seconds: float) -> str | None:
     import httpx
 
     try:
-        is_local = httpx.URL(api_url).host in ("127.0.0.1", "localhost", "::1")
+        is_local = httpx.URL(api_url).host in LOOPBACK
         # A proxy in the environment would carry even a loopback request outward.
         response = httpx.get(f"{api_url.rstrip('/')}/health", timeout=seconds, trust_env=not is_local)
     except (httpx.HTTPError, httpx.InvalidURL) as error:

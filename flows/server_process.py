@@ -10,6 +10,9 @@ import time
 from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import urlsplit
+
+from trainprint.flows.server import is_loopback
 
 
 def main(descriptor: int) -> None:
@@ -27,7 +30,7 @@ def main(descriptor: int) -> None:
     from prefect.server.api.server import create_app
 
     server = uvicorn.Server(
-        uvicorn.Config(create_app(), log_level="warning", lifespan="on", timeout_graceful_shutdown=2)
+        uvicorn.Config(_own_origin_only(create_app()), log_level="warning", lifespan="on", timeout_graceful_shutdown=2)
     )
     gc.freeze()
     gc.enable()
@@ -36,6 +39,32 @@ def main(descriptor: int) -> None:
         threading.Thread(target=_unlock_once_started, args=(server, lock, home), daemon=True).start()
     server.run([socket.socket(fileno=descriptor)])
     os._exit(0 if server.started else 1)
+
+
+def _own_origin_only(app: Any) -> Any:
+    """CORS keeps a foreign page from reading answers. It neither stops its requests nor covers websockets."""
+    has_auth = bool(os.environ.get("PREFECT_SERVER_API_AUTH_STRING"))
+
+    async def guarded(scope: Any, receive: Any, send: Any) -> None:
+        headers = {name: value.decode("latin-1") for name, value in scope.get("headers", ())}
+        if scope["type"] == "lifespan" or _is_own(headers.get(b"host", ""), headers.get(b"origin"), has_auth):
+            await app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await send({"type": "http.response.start", "status": 403})
+            await send({"type": "http.response.body", "body": b"This server allows no foreign origin.\n"})
+
+    return guarded
+
+
+def _is_own(host: str, origin: str | None, has_auth: bool) -> bool:
+    try:
+        # A page can point its own name at loopback, and is then of the same origin.
+        is_named_rightly = has_auth or is_loopback(urlsplit(f"//{host}").hostname or "")
+        return is_named_rightly and (origin is None or urlsplit(origin).netloc == host)
+    except ValueError:
+        return False
 
 
 def _is_migrated(lock: IO[str], home: Path) -> bool:

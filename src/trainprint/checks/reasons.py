@@ -9,7 +9,7 @@ from trainprint.checks.verdicts import Decision
 from trainprint.store.baselines import all_baselines, workload_changes
 from trainprint.store.records import Run
 
-_RECURRENCES = {
+RECURRENCES = {
     "transient": "Of two runs, one matched the baseline and one did not: the fault comes and goes.",
     "persistent": "A rerun gave the same wrong bits.",
     "intermittent": "A rerun gave other wrong bits.",
@@ -45,7 +45,7 @@ def reason(decision: Decision, case: Case) -> str:
         case "unmet":
             return f"An expectation of yours fails: {next(o for o in case.first.outcomes.users if not o.success)}."
         case "corrupt":
-            return f"{difference} {_RECURRENCES[decision.recurrence]}"
+            return f"{difference} {RECURRENCES[decision.recurrence]}"
         case "replicas":
             assert case.split is not None
             recurs = {"transient": " In one run of two they agreed.", "persistent": " A rerun gave the same bits."}

@@ -16,7 +16,7 @@ from trainprint.errors import TrainprintError, UsageError
 from trainprint.offline import switch_off_telemetry
 
 # Each has `register(commands)`, and imports what is slow only inside its handlers, which keeps --help quick.
-_COMMAND_MODULES: list[str] = ["run", "check", "diagnose", "runs", "baseline", "report", "transfer", "upkeep", "result"]
+_COMMAND_MODULES: list[str] = ["run", "check", "diagnose", "runs", "baseline", "fleet", "server", "schedule", "report", "transfer", "upkeep", "result"]
 
 
 class _Parser(argparse.ArgumentParser):

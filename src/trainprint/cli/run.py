@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from trainprint.cli.devices import over_devices
 from trainprint.cli.jobs import Jobs, add_job_arguments, print_settings, read_jobs
 from trainprint.cli.output import Commands, add_command, console, emit
 from trainprint.cli.tables import counted, print_table
@@ -40,8 +41,9 @@ def _command(do_job: DoJob, args: argparse.Namespace) -> int:
         return print_settings(args, jobs)
     store = Store(args.store)
     with Orchestrator(store) as orchestrator:
-        if args.multirun:
-            document, draw = _sweep(partial(do_job, orchestrator, store), jobs, judged=do_job is _run)
+        if args.multirun or jobs[0][1].device == "all":
+            each_job = partial(do_job, orchestrator, store)
+            document, draw = _sweep(*over_devices(store, each_job, jobs), judged=do_job is _run)
         else:
             document, draw = do_job(orchestrator, store, jobs[0][1])
         if not orchestrator.is_silent:

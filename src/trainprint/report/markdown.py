@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trainprint.fleet.outputs import findings, fleet_verdict, summary
 from trainprint.report.text import headline
 from trainprint.store.records import Check
 from trainprint.text import printable
+
+_MOST_ROWS = 200
 
 
 def escaped(value: Any) -> str:
@@ -40,3 +43,19 @@ def check_as_markdown(check: Check) -> str:
             table(["changed", "baseline", "this run"], [(name, *pair) for name, pair in check.changes.items()])
         )
     return "\n\n".join(parts)
+
+
+def fleet_as_markdown(checks: Sequence[Check]) -> str:
+    found = findings(checks)
+    rows = [
+        (each.subject[:2000], each.example.name, headline(each.example), each.example.next, each.words)
+        for each in found[:_MOST_ROWS]
+    ]
+    parts = [
+        f"## {fleet_verdict(checks)}",
+        escaped(summary(checks)),
+        table(["nodes", "workload", "verdict", "next", "why"], rows),
+        f"And {len(found) - _MOST_ROWS:,} more rows." if len(found) > _MOST_ROWS else "",
+        f"Report: {escaped(checks[0].report)}" if checks[0].report else "",
+    ]
+    return "\n\n".join(filter(None, parts))

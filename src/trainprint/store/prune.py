@@ -7,17 +7,19 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from trainprint.errors import StoreError
+from trainprint.fleet.memory import remember
+from trainprint.fleet.records import fleet_ids, fleet_path, read_fleet
 from trainprint.store import claims
 from trainprint.store.baselines import move_numbers, move_path, workload_keys
 from trainprint.store.files import Entry
 from trainprint.store.listing import readable
-from trainprint.store.records import ID_PATTERN, Baseline, id_floor
+from trainprint.store.records import ID_PATTERN, Baseline, Check, id_floor
 from trainprint.store.store import Store, run_path
 
 STALE_SECONDS = 24 * 3600
 """A draft, a claim or a file without its run is a dead writer's after this long."""
 _OF_ONE_RUN = ("logs", "operators", "imported")
-_FOLDERS = ("runs", "checks", "baselines", "traces", "rng", "data", "reports", *_OF_ONE_RUN, claims.FOLDER)
+_FOLDERS = ("runs", "checks", "fleets", "baselines", "traces", "rng", "data", "reports", *_OF_ONE_RUN, claims.FOLDER)
 _HASHED_FILE = re.compile(r"\w+/([0-9a-f]{64})\.parquet")
 _BATCH = 50
 
@@ -45,6 +47,13 @@ class _Pruner:
         self._needed: set[str] = set()
         """Ids of runs and checks, hashes of traces, and names of reports."""
         self._old_checks: list[str] = []
+        """Paths, of judgements of fleets too."""
+        problems: list[StoreError] = []
+        memory = remember(store, problems)
+        _require_none(problems)
+        self._cleared_runs = memory.cleared_runs
+        self._holders = {check.check for check in memory.standing.values()}
+        """Every judgement repeats the faults that stand, and one is enough to keep each."""
 
     def run(self) -> Pruned:
         self._read_baselines_and_checks()
@@ -55,7 +64,7 @@ class _Pruner:
         for folder, entries in self._entries.items():
             leftovers = (each for each in entries.values() if folder == claims.FOLDER or each.path.endswith(".draft"))
             self._delete(each.path for each in leftovers if each.modified < stale)
-        self._delete(f"checks/{check}.parquet" for check in self._old_checks)
+        self._delete(self._old_checks)
 
         self._delete_unclaimed({run: [run_path(run)] for run in old}, self._read_baselines_and_checks)
         self._pruned.runs = [run for run in old if run_path(run) in self._gone]
@@ -74,12 +83,25 @@ class _Pruner:
         for rows in readable(lambda path: store.read_records(path, Baseline), self._unread(paths), problems):
             self._needed.update(row.run for row in rows)
         for check in readable(store.check, self._unread(store.ids("checks")), problems):
-            if check.check < self._floor and check.verdict != "corrupt":
-                self._old_checks.append(check.check)
+            if check.check < self._floor and not self._stands(check):
+                self._old_checks.append(f"checks/{check.check}.parquet")
             else:
-                report = (check.report or "").rpartition("/")[2]
-                self._needed.update(filter(None, (check.check, check.run, check.rerun, check.baseline, report)))
+                self._keep(check)
+        for checks in readable(lambda name: read_fleet(store, name), self._unread(fleet_ids(store)), problems):
+            if (fleet_id := checks[0].check) < self._floor:
+                checks = list(filter(self._stands, checks)) if fleet_id in self._holders else []
+            if not checks:
+                self._old_checks.append(fleet_path(fleet_id))
+            for check in checks:
+                self._keep(check)
         _require_none(problems)
+
+    def _stands(self, check: Check) -> bool:
+        return check.verdict == "corrupt" and check.run not in self._cleared_runs
+
+    def _keep(self, check: Check) -> None:
+        report = (check.report or "").rpartition("/")[2]
+        self._needed.update(filter(None, (check.check, check.run, check.rerun, check.baseline, report)))
 
     def _read_runs(self, passing_over: Iterable[str] = ()) -> None:
         problems: list[StoreError] = []

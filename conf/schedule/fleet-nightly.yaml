@@ -1,0 +1,4 @@
+# Every node that has a worker, each night.
+cron: "0 3 * * *"
+timezone: UTC
+fleet: true

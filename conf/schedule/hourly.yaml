@@ -1,0 +1,2 @@
+# One machine, each hour.
+interval: 1h

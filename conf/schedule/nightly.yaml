@@ -1,0 +1,3 @@
+# One machine, each night.
+cron: "0 3 * * *"
+timezone: UTC

@@ -1,0 +1,70 @@
+"""Automations that call a webhook when a verdict is bad, or a schedule falls silent."""
+
+import json
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+from prefect.blocks.webhook import Webhook
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.events.actions import CallWebhook, DoNothing
+from prefect.events.schemas.automations import AutomationCore, EventTrigger
+from prefect.exceptions import ObjectNotFound
+
+from trainprint.tasks.events import FAILED, FINISHED, schedule_resource
+
+_BLOCK = "trainprint-alert"
+_BAD_VERDICT = "trainprint: bad verdict"
+_SILENT = "trainprint: silent schedule "
+
+
+def set_webhook(api: SyncPrefectClient, url: str | None) -> None:
+    """The URL is often a secret, so it goes only into a block, which the server encrypts. None removes it."""
+    if url:
+        webhook = Webhook.model_validate({"url": url, "headers": {"Content-Type": "application/json"}})
+        webhook.save(_BLOCK, overwrite=True)
+    elif block := _block(api):
+        api.delete_block_document(block)
+    trigger = EventTrigger.model_validate({"expect": [FAILED], "posture": "Reactive"})
+    _put(api, _BAD_VERDICT, trigger, "{{ event.payload | tojson }}")
+    for automation in api.read_automations():
+        if automation.name.startswith(_SILENT) and isinstance(automation.trigger, EventTrigger):
+            watch_for_silence(api, automation.name.removeprefix(_SILENT), automation.trigger.within)
+
+
+def watch_for_silence(api: SyncPrefectClient, schedule: str, patience: timedelta) -> None:
+    match = {"prefect.resource.id": schedule_resource(schedule)}
+    trigger = EventTrigger.model_validate(
+        {"expect": [FINISHED], "match": match, "posture": "Proactive", "threshold": 1, "within": patience}
+    )
+    reason = f"The schedule '{schedule}' has given no verdict for {patience}. Is its worker running?"
+    payload = {"schema": 1, "verdict": "inconclusive", "exit_code": 3, "reason": reason, "schedule": schedule}
+    _put(api, _SILENT + schedule, trigger, json.dumps(payload | {"drain": [], "text": f"trainprint: {reason}"}))
+
+
+def stop_watching(api: SyncPrefectClient, schedule: str) -> None:
+    for automation in api.read_automations_by_name(_SILENT + schedule):
+        api.delete_automation(automation.id)
+
+
+def _put(api: SyncPrefectClient, name: str, trigger: EventTrigger, payload: str) -> None:
+    """An update would start the automation's clock anew, so one that is right is left alone."""
+    block = _block(api)
+    action = CallWebhook(block_document_id=block, payload=payload) if block else DoNothing()
+    wanted = AutomationCore(name=name, trigger=trigger, actions=[action])
+    existing = api.read_automations_by_name(name)
+    if not existing:
+        api.create_automation(wanted)
+    elif _essence(existing[0]) != _essence(wanted):
+        api.update_automation(existing[0].id, wanted)
+
+
+def _essence(automation: AutomationCore) -> Any:
+    return automation.enabled, automation.actions, getattr(automation.trigger, "within", None)
+
+
+def _block(api: SyncPrefectClient) -> UUID | None:
+    try:
+        return api.read_block_document_by_name(_BLOCK, "webhook", include_secrets=False).id
+    except ObjectNotFound:
+        return None

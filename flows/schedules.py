@@ -1,0 +1,133 @@
+"""Schedules as Prefect deployments: applies, lists and removes them."""
+
+import hashlib
+import itertools
+import json
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.client.schemas.sorting import FlowRunSort
+
+from trainprint import __version__
+from trainprint.errors import UsageError, did_you_mean
+from trainprint.fleet.options import FleetSettings, ScheduleSettings, duration
+from trainprint.flows import alerts, pools
+from trainprint.flows.forms import JobForm
+from trainprint.flows.scheduled import check_fleet, check_machine
+
+_TAG = "trainprint-schedule"
+_TIMES_SAMPLED = 400
+
+
+def timetable(schedule: ScheduleSettings) -> tuple[CronSchedule | IntervalSchedule, timedelta]:
+    """Prefect's form of it, and the longest wait between two runs."""
+    if schedule.interval:
+        midnight = datetime(2020, 1, 1, tzinfo=ZoneInfo(schedule.timezone))
+        gap = duration(schedule.interval)
+        return IntervalSchedule(interval=gap, anchor_date=midnight, timezone=schedule.timezone), gap
+    from prefect._vendor.croniter import croniter
+
+    try:
+        cron = CronSchedule(cron=schedule.cron or "", timezone=schedule.timezone)
+        # Days and hours apart, so that "every minute on weekdays" is seen to pause for the weekend.
+        fields = cron.cron.split()
+        variants = [cron.cron, *([" ".join(["0", *fields[1:]])] if len(fields) == 5 else [])]
+        gaps = []
+        for variant in variants:
+            times: Any = croniter(variant, datetime(2020, 1, 1, tzinfo=UTC), day_or=True)  # type: ignore[no-untyped-call]
+            sample = [times.get_next(datetime) for _ in range(_TIMES_SAMPLED)]
+            gaps.append(max(later - earlier for earlier, later in itertools.pairwise(sample)))
+    except ValueError as error:
+        raise UsageError(f"schedule.cron='{schedule.cron}' names no time. It is like '0 3 * * *'.") from error
+    longest = gaps[-1] if gaps[-1] > timedelta(hours=1) else gaps[0]
+    # The night on which the clocks go back is an hour longer.
+    return cron, longest + timedelta(hours=schedule.timezone != "UTC")
+
+
+def apply(schedule: ScheduleSettings, job: JobForm, fleet: FleetSettings, nodes: str | None, node: str) -> str:
+    """created, updated or unchanged. `nodes` is for a fleet's schedule, and `node` for one machine's."""
+    times, gap = timetable(schedule)
+    patience = gap + duration(schedule.grace) + (2 * duration(fleet.deadline) if schedule.fleet else timedelta())
+    flow = check_fleet if schedule.fleet else check_machine
+    where = {"fleet": fleet.model_dump(), "nodes": nodes} if schedule.fleet else {"node": node}
+    parameters = {"job": job.model_dump(mode="json"), **where}
+    wanted = json.dumps([__version__, schedule.model_dump(), parameters], sort_keys=True)
+    version = hashlib.sha256(wanted.encode()).hexdigest()[:12]
+    with pools.client() as api:
+        old = _deployments(api).get(schedule.name)
+        is_same = (
+            old is not None
+            # Somebody may have edited it in the UI.
+            and (old.version, old.parameters, old.paused) == (version, parameters, False)
+            and [(each.active, _in_words(each.schedule)) for each in old.schedules] == [(True, _in_words(times))]
+        )
+        if old and ("fleet" in old.parameters) != schedule.fleet:
+            api.delete_deployment(old.id)
+        if not is_same:
+            pools.deploy(
+                api,
+                flow,
+                schedule.name,
+                pools.CONTROL_POOL if schedule.fleet else pools.NODE_POOL,
+                work_queue_name=None if schedule.fleet else pools.queue_of(node),
+                schedules=[DeploymentScheduleCreate(schedule=times, active=True)],
+                parameters=parameters,
+                version=version,
+                paused=False,
+                tags=[_TAG],
+                description=(flow.description or "").partition("\n")[0],
+            )
+        alerts.watch_for_silence(api, schedule.name, patience)
+    return "unchanged" if is_same else "updated" if old else "created"
+
+
+def listing() -> list[dict[str, Any]]:
+    with pools.client() as api:
+        return [
+            {
+                "name": name,
+                "when": "; ".join(_in_words(each.schedule) for each in found.schedules),
+                "on": found.parameters.get("node") or found.parameters.get("nodes") or "the fleet",
+                "paused": found.paused or not any(each.active for each in found.schedules),
+                "next": _next_run(api, found),
+                "job": found.parameters.get("job"),
+            }
+            for name, found in sorted(_deployments(api).items())
+        ]
+
+
+def remove(name: str) -> None:
+    with pools.client() as api:
+        known = _deployments(api)
+        if name not in known:
+            raise UsageError(f"no schedule '{name}' is on the server.{did_you_mean(name, known)}")
+        alerts.stop_watching(api, name)
+        api.delete_deployment(known[name].id)
+
+
+def _deployments(api: SyncPrefectClient) -> dict[str, DeploymentResponse]:
+    ours = DeploymentFilter.model_validate({"tags": {"all_": [_TAG]}})
+    found: list[DeploymentResponse] = []
+    while page := api.read_deployments(deployment_filter=ours, offset=len(found), limit=pools.PAGE):
+        found += page
+    return {deployment.name: deployment for deployment in found}
+
+
+def _next_run(api: SyncPrefectClient, deployment: DeploymentResponse) -> str | None:
+    waiting = {"deployment_id": {"any_": [deployment.id]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
+    runs = api.read_flow_runs(
+        flow_run_filter=FlowRunFilter.model_validate(waiting), sort=FlowRunSort.EXPECTED_START_TIME_ASC, limit=1
+    )
+    return next((run.expected_start_time.isoformat() for run in runs if run.expected_start_time), None)
+
+
+def _in_words(times: Any) -> str:
+    if isinstance(times, CronSchedule):
+        return f"{times.cron} ({times.timezone})"
+    return f"every {times.interval}" if isinstance(times, IntervalSchedule) else str(times)

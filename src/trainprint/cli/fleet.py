@@ -1,0 +1,151 @@
+"""`fleet run`, `fleet check` and `fleet clear`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainprint.cli.jobs import add_job_arguments, add_overrides, print_settings, read_jobs
+from trainprint.cli.output import Commands, add_command, add_group, emit
+from trainprint.cli.server import add_server_argument
+from trainprint.cli.tables import cell, counted, print_line, print_table, warn
+from trainprint.cli.verdict_view import print_facts, print_headline, print_paragraph
+from trainprint.errors import StoreError, UsageError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from trainprint.fleet.options import FleetSettings
+    from trainprint.store.records import Check
+
+NODES_HELP = "such as 'gpu[01-64],login1', or a host file"
+_FILES = {"junit": "JUnit XML", "prometheus": "Prometheus text", "drain": "the nodes to drain, one a line,"}
+_MOST_FINDINGS = 50
+
+
+def register(commands: Commands) -> None:
+    group = add_group(commands, "fleet", "Many nodes: which to drain, and why.")
+    run = add_command(group, "run", _run, "Run a job on every node that has a worker, and judge them.")
+    add_job_arguments(run)
+    add_server_argument(run)
+    run.add_argument("--nodes", help=f"{NODES_HELP} (default: all that have joined)")
+    check = add_command(group, "check", _check, "Judge every recent run in the store. It needs no server.")
+    add_overrides(check, "fleet.max_age=12h check.max_slowdown=0.2")
+    check.add_argument("--nodes", help=f"those that must have reported, {NODES_HELP}")
+    for parser in (run, check):
+        for name, what in _FILES.items():
+            parser.add_argument(f"--{name}", metavar="FILE", help=f"write {what} to FILE; '-' is stdout")
+    clear = add_command(group, "clear", _clear, "Lift a node's corrupt verdict, once it was repaired or retired.")
+    clear.add_argument("nodes", metavar="NODE", help="a name, or a list such as 'gpu[03,07]'")
+    clear.add_argument("--reason", required=True, help="what was done; it is kept in the store")
+
+
+def _prepare(args: argparse.Namespace) -> tuple["FleetSettings", list[str]]:
+    """Takes the fleet's own settings out of the overrides, and refuses what would fail only after the work."""
+    from trainprint.fleet.hostlist import read_nodes
+    from trainprint.fleet.options import FleetSettings, split_off, validated
+
+    targets = [target for name in _FILES if (target := getattr(args, name)) is not None]
+    if targets.count("-") + args.json > 1:
+        raise UsageError("only one of --json, --junit, --prometheus and --drain can have stdout")
+    for path in (Path(target) for target in targets if target != "-"):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UsageError(f"cannot write '{path}': it is a folder, or its folder is missing or read-only")
+    own, args.overrides = split_off(args.overrides, "fleet")
+    return validated(FleetSettings, "fleet", own), [] if args.nodes is None else read_nodes(args.nodes)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from trainprint.fleet.options import JOB_DEFAULTS, require_fit_for_a_fleet
+    from trainprint.flows.connection import connect
+    from trainprint.store.store import Store
+
+    options, nodes = _prepare(args)
+    jobs = read_jobs(args, JOB_DEFAULTS)
+    require_fit_for_a_fleet(jobs, args.overrides)
+    if args.cfg:
+        return print_settings(args, jobs)
+    store = Store(args.store)
+    connect(args.server)
+    from trainprint.flows.fleet import run_fleet
+
+    return _show(args, run_fleet(store, jobs, nodes, options))
+
+
+def _check(args: argparse.Namespace) -> int:
+    from trainprint.checks.case import Policy
+    from trainprint.fleet.options import JOB_DEFAULTS, duration
+    from trainprint.flows.configure import configure, key_of_override
+    from trainprint.store.store import Store
+    from trainprint.tasks.fleet import judge_and_report
+
+    options, nodes = _prepare(args)
+    settings = configure([*JOB_DEFAULTS, *args.overrides], config_dir=args.config_dir)
+    for key in map(key_of_override, args.overrides):
+        if key.split(".")[0] not in ("baseline", "check", "expectations", "orchestrator"):
+            raise UsageError(
+                f"'{key}' cannot change stored runs. This takes fleet.*, baseline.*, check.*, expectations."
+            )
+    policy = Policy(settings.baseline, settings.check, settings.expectations)
+    return _show(args, judge_and_report(Store(args.store), policy, duration(options.max_age), nodes))
+
+
+def _clear(args: argparse.Namespace) -> int:
+    from trainprint.fleet.hostlist import expand, fold
+    from trainprint.fleet.memory import clear_nodes
+    from trainprint.store.store import Store
+
+    problems: list[StoreError] = []
+    clears = clear_nodes(Store(args.store), expand(args.nodes), args.reason, problems)
+    warn(problems)
+    lifted = counted(sum(len(clear.runs) for clear in clears), "corrupt verdict")
+    words = f"Cleared {fold(clear.node for clear in clears)}, lifting {lifted}. Only a new run can pass it."
+    emit(args, {"cleared": [clear.to_json() for clear in clears]}, lambda screen: print_line(screen, words))
+    return 0
+
+
+def _show(args: argparse.Namespace, checks: list["Check"]) -> int:
+    from trainprint.fleet.outputs import FORMATS, as_json, fleet_exit_code
+
+    targets = {name: target for name in _FILES if (target := getattr(args, name)) is not None}
+    for name, target in targets.items():
+        _write(target, FORMATS[name](checks))
+    if "-" not in targets.values():
+        emit(args, as_json(checks) if args.json else {}, partial(_draw, checks))
+    return fleet_exit_code(checks)
+
+
+def _write(target: str, text: str) -> None:
+    """Whole or not at all: a metrics collector may read it at any time."""
+    if target == "-":
+        return print(text, end="")
+    path = Path(target).resolve()
+    try:
+        draft = path if path.exists() and not path.is_file() else path.with_name(f".{path.name}.{os.getpid()}")
+        draft.write_text(text, encoding="utf-8")
+        if draft != path:
+            draft.replace(path)
+    except OSError as error:
+        raise StoreError(f"cannot write '{target}': {error.strerror}. The verdict is in the store.") from error
+    return None
+
+
+def _draw(checks: Sequence["Check"], screen: "Console") -> None:
+    from trainprint.fleet.outputs import findings, fleet_exit_code, fleet_verdict, summary
+    from trainprint.report.text import headline
+
+    found = findings(checks)
+    shown = found[:_MOST_FINDINGS]
+    rows = [(each.subject, each.example.name[:40] or None, headline(each.example), each.example.next) for each in shown]
+    print_table(screen, ["nodes", "workload", "verdict", "next"], rows)
+    if len(found) > len(shown):
+        print_line(screen, f"... and {len(found) - len(shown):,} more rows, which --json has.")
+    for each in shown:
+        if each.example.verdict != "match" or each.example.notes:
+            screen.print()
+            print_paragraph(screen, f"{cell(each.subject)}: {each.words}")
+    screen.print()
+    print_headline(screen, fleet_verdict(checks), fleet_exit_code(checks), summary(checks))
+    print_facts(screen, {"report": checks[0].report})

@@ -1,0 +1,103 @@
+"""`server` and `worker`, which run until they are stopped."""
+
+import argparse
+import os
+import socket
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from trainprint.cli.output import Commands, add_command, emit
+from trainprint.cli.tables import print_line
+from trainprint.errors import UsageError
+
+_WEBHOOK = "TRAINPRINT_WEBHOOK"
+
+
+def register(commands: Commands) -> None:
+    server = add_command(commands, "server", _server, "Start Prefect's server and UI, for fleets and schedules.")
+    server.add_argument("overrides", nargs="*", metavar="alert.webhook=URL", help=f"where alerts go (or ${_WEBHOOK})")
+    add_listening_arguments(server)
+    worker = add_command(commands, "worker", _worker, "Join this node to the server, and run what it is given.")
+    worker.add_argument("overrides", nargs="*", metavar="node=NAME", help="the node's name (default: the host name)")
+    add_server_argument(worker)
+
+
+def add_server_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--server", metavar="URL", help="default: $PREFECT_API_URL, else http://127.0.0.1:4200")
+
+
+def add_listening_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs $PREFECT_API_AUTH_STRING")
+    parser.add_argument("--port", type=int, default=4200, help="default: 4200; 0 takes a free one")
+    parser.add_argument("--database", metavar="URL", help="postgresql://USER@HOST/DATABASE (default: SQLite)")
+
+
+def read_webhook(overrides: list[str]) -> tuple[Callable[[], None], list[str]]:
+    """What sets the webhook once there is a server, and the other overrides. No message repeats the URL."""
+    from trainprint.fleet.options import split_off
+
+    own, others = split_off(overrides, "alert")
+    if unknown := own.keys() - {"webhook"}:
+        raise UsageError(f"there is no setting 'alert.{min(unknown)}'. Did you mean 'alert.webhook'?")
+    # Taken out, so that no training script inherits it.
+    inherited = os.environ.pop(_WEBHOOK, None)
+    url = own.get("webhook", inherited)
+    try:
+        is_url = not url or (urlsplit(url).scheme in ("http", "https") and bool(urlsplit(url).hostname))
+    except ValueError:
+        is_url = False
+    if not is_url:
+        raise UsageError("alert.webhook must be an http:// or https:// URL")
+
+    def set_it() -> None:
+        from trainprint.flows import alerts, pools
+
+        if url or own:
+            with pools.client() as api:
+                alerts.set_webhook(api, url)
+
+    return set_it, others
+
+
+def serve(args: argparse.Namespace, node: str | None, prepare: Callable[[], None]) -> int:
+    """The server, with the node's worker beside it; with None, the worker that directs scheduled fleet runs."""
+    from trainprint.flows.connection import connect
+    from trainprint.flows.server import Server
+
+    with Server.for_a_fleet(args.host, args.port, args.database) as server:
+        server.wait_until_ready()
+        url = connect(server.api_url)
+        from trainprint.flows import pools
+
+        prepare()
+        words = f"Serving on {args.host}:{server.port}. The UI is at {url}. Ctrl-C stops it."
+        pools.work(node, lambda: _say(args, {"url": url, "api_url": server.api_url}, words), server.has_ended)
+    return 0
+
+
+def _server(args: argparse.Namespace) -> int:
+    set_webhook, others = read_webhook(args.overrides)
+    if others:
+        raise UsageError(f"server takes alert.webhook, and no '{others[0].partition('=')[0]}'")
+    return serve(args, None, set_webhook)
+
+
+def _worker(args: argparse.Namespace) -> int:
+    from trainprint.fleet.hostlist import require_worker_name
+    from trainprint.flows.connection import connect
+
+    if others := [word for word in args.overrides if not word.startswith("node=")]:
+        raise UsageError(f"worker takes node=NAME, and no '{others[0].partition('=')[0]}'. Jobs bring their settings.")
+    node = require_worker_name(args.overrides[-1].removeprefix("node=") if args.overrides else socket.gethostname())
+    url = connect(args.server)
+    from trainprint.flows import pools
+
+    pools.work(node, lambda: _say(args, {"node": node, "url": url}, f"{node} has joined {url}. Ctrl-C stops it."))
+    return 0
+
+
+def _say(args: argparse.Namespace, document: dict[str, str], words: str) -> None:
+    emit(args, document, lambda screen: print_line(screen, words))
+    if args.json:
+        # The flow runs inherit standard output, and the one document is out.
+        os.dup2(2, 1)

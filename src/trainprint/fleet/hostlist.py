@@ -1,0 +1,93 @@
+"""Lists of nodes as Slurm writes them: gpu[01-64,70],login1."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from trainprint.errors import UsageError
+
+MOST_NODES = 100_000
+_LARGEST_FILE = 1 << 24
+_LONGEST_NAME = 255
+_ENTRY = re.compile(r"(?:[^\s,\[\]]++|\[[^\[\]]*+\])++")
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+
+
+def require_worker_name(node: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,249}", node):
+        raise UsageError(f"{node[:80]!r} cannot name a worker: use letters, digits, '.', '_' and '-'")
+    return node
+
+
+def host_file(text: str) -> Path | None:
+    """`@FILE`, or a path that has a slash or names a file."""
+    if text.startswith("@") or "/" in text or os.path.isfile(text):
+        return Path(text.removeprefix("@")).expanduser()
+    return None
+
+
+def read_nodes(text: str) -> list[str]:
+    """From a list or a host file."""
+    if (path := host_file(text)) is None:
+        return expand(text)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read the host file {path}: {getattr(error, 'strerror', error)}") from error
+    if len(content) > _LARGEST_FILE:
+        raise UsageError(f"the host file {path} is larger than {_LARGEST_FILE >> 20} MiB")
+    # MPI's host files have `slots=8` after a name.
+    words = (word for line in content.splitlines() for word in line.partition("#")[0].split())
+    return expand(",".join(word for word in words if "=" not in word))
+
+
+def expand(text: str) -> list[str]:
+    """Each name once, in the order given."""
+    if _ENTRY.sub("", text).replace(",", "").strip():
+        raise UsageError(f"the brackets in the node list '{text[:200]}' do not pair up")
+    nodes: list[str] = []
+    for entry in _ENTRY.findall(text):
+        parts = re.split(r"\[(.*?)\]", entry, flags=re.DOTALL)
+        choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts[:33])]
+        if len(nodes) + math.prod(map(len, choices)) > MOST_NODES:
+            raise UsageError(f"the node list has more than {MOST_NODES:,} nodes")
+        if len(parts) > 33 or sum(map(len, parts[::2])) > _LONGEST_NAME or not entry.isprintable():
+            raise UsageError(f"{entry[:80]!r} is not a node's name")
+        nodes += map("".join, itertools.product(*choices))
+    if not nodes:
+        raise UsageError("the node list is empty")
+    return list(dict.fromkeys(nodes))
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for part in ranges.split(","):
+        found = _RANGE.fullmatch(part.strip())
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise UsageError(f"'{part[:80]}' in a node list is not a number or a rising range, such as 01-64")
+        span = range(int(found[1]), int(found[2] or found[1]) + 1)
+        if len(numbers) + len(span) > MOST_NODES:
+            raise UsageError(f"the node list has more than {MOST_NODES:,} nodes")
+        numbers += (str(number).zfill(len(found[1])) for number in span)
+    return numbers
+
+
+def fold(nodes: Iterable[str]) -> str:
+    """The reverse of `expand`, for names that end in a number."""
+    families: dict[tuple[str, int], list[int]] = {}
+    for node in sorted(set(nodes)):
+        stem = node.rstrip("0123456789")
+        width = len(node) - len(stem)
+        key = (stem, width) if 0 < width < 10 else (node, 0)
+        families.setdefault(key, []).append(int(node[len(stem) :]) if key[1] else 0)
+    entries = []
+    for (stem, width), numbers in families.items():
+        streaks = (list(streak) for _, streak in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+        spans = ("-".join(f"{n:0{width}}" for n in dict.fromkeys((each[0][1], each[-1][1]))) for each in streaks)
+        inside = ",".join(spans) if width else ""
+        entries.append(f"{stem}[{inside}]" if len(numbers) > 1 else stem + inside)
+    return ",".join(entries)

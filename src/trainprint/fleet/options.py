@@ -1,0 +1,102 @@
+"""The settings of fleets, schedules and alerts, which are no part of a job."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Annotated, Any, Self, TypeVar
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from trainprint.errors import UsageError, did_you_mean
+from trainprint.settings import Section, Settings
+
+S = TypeVar("S", bound=Section)
+JOB_DEFAULTS = ("check.max_slowdown=0.10",)
+"""Overrides that fleets and schedules start from."""
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_LONGEST = timedelta(days=3650)
+
+
+def duration(text: str) -> timedelta:
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([smhdw]?)", text)
+    if not found or not 0 < (seconds := float(found[1]) * _UNIT_SECONDS[found[2]]) <= _LONGEST.total_seconds():
+        raise ValueError("it is not a time such as 90s, 30m, 24h or 7d, of up to ten years")
+    return timedelta(seconds=seconds)
+
+
+def _checked_duration(text: str) -> str:
+    duration(text)
+    return text
+
+
+Duration = Annotated[str, BeforeValidator(str), AfterValidator(_checked_duration)]
+
+
+class FleetSettings(Section):
+    max_age: Duration = Field("24h", description="An older run is stale. Such as 90m, 24h or 7d.")
+    deadline: Duration = Field("30m", description="How long the nodes have to report; the suspects get as long again.")
+
+
+class ScheduleSettings(Section):
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
+    cron: Annotated[str, Field(max_length=200)] | None = None
+    interval: Duration | None = None
+    timezone: str = "UTC"
+    fleet: bool = False
+    grace: Duration = "1h"
+    """How late a verdict may be before the schedule counts as silent."""
+    overrides: list[str] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _require_sense(self) -> Self:
+        if (self.cron is None) == (self.interval is None):
+            raise ValueError("a schedule needs either schedule.cron or schedule.interval")
+        if self.interval and duration(self.interval) < timedelta(seconds=10):
+            raise ValueError("schedule.interval must be 10s or more")
+        try:
+            ZoneInfo(self.timezone)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"'{self.timezone[:80]}' is not a time zone such as UTC or Europe/Paris") from None
+        return self
+
+
+def require_fit_for_a_fleet(jobs: Sequence[tuple[list[str], Settings]], overrides: Sequence[str]) -> None:
+    if any(override.startswith("node=") for override in overrides):
+        raise UsageError("each node of a fleet has its worker's name. To choose nodes, use --nodes.")
+    first = jobs[0][1]
+    for _, job in jobs:
+        if (job.baseline, job.check, job.expectations) != (first.baseline, first.check, first.expectations):
+            raise UsageError("a fleet is judged once, so baseline.*, check.* and expectations cannot be swept")
+        if job.dry_run or job.checkpoint.dir:
+            raise UsageError("a fleet takes neither dry_run nor checkpoint.dir. Use 'trainprint run' on one node.")
+        if job.device == "all" and job.engine.ranks > 1:
+            raise UsageError("device=all runs each GPU on its own, so it takes no engine.ranks")
+
+
+def split_off(overrides: Sequence[str], section: str) -> tuple[dict[str, str | None], list[str]]:
+    """The section's own values, and all other overrides."""
+    own: dict[str, str | None] = {}
+    others = []
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if equals and key.startswith(f"{section}."):
+            own[key.removeprefix(f"{section}.")] = None if value == "null" else value.strip("'\"")
+        else:
+            others.append(override)
+    return own, others
+
+
+def validated(kind: type[S], section: str, values: Mapping[str, Any]) -> S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            raise UsageError(message) from error
+        key = f"{section}.{problem['loc'][0]}"
+        if problem["type"] == "extra_forbidden":
+            hint = did_you_mean(key, (f"{section}.{name}" for name in kind.model_fields))
+            raise UsageError(f"there is no setting '{key}'.{hint}") from error
+        raise UsageError(f"{key}={str(problem['input'])[:200]}: {message}") from error
