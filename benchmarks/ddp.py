@@ -17,7 +17,7 @@ from trainprint.settings import Settings
 from trainprint.store import parquet
 from trainprint.store.store import Store
 
-RANKS, STEPS, WARMUP, ROUNDS = 2, 36, 3, 4
+RANKS, STEPS, WARMUP, ROUNDS = 2, 24, 3, 4
 
 
 def ours(settings: Settings, store: Store) -> float:

@@ -62,7 +62,9 @@ class Worker(_Role):
     def exchange(self, step: int, recorder: Recorder) -> None:
         for name, parameter in self._named.items() if self.strategy != "geo" else ():
             if (gradient := parameter.grad) is not None:
-                self._kept[name] = self._kept[name] + gradient if name in self._kept else gradient
+                total = self._kept[name] + gradient if name in self._kept else gradient
+                # Repeated rows are summed now, as a checkpoint has them, or a resumed run would sum in another order.
+                self._kept[name] = total.coalesce() if total.is_sparse else total
         if step % self.sync_every:
             return
         for server, shard in enumerate(self._shards, self.trainers):
@@ -79,14 +81,14 @@ class Worker(_Role):
                     _overwrite(copy, tensor.to(copy.device))
 
     def own_state(self, model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-        kept = {name: (tensor.to_dense(), _rows_of(tensor)) for name, tensor in self._kept.items()}
+        kept = {name: (each.values() if each.is_sparse else each, _rows_of(each)) for name, each in self._kept.items()}
         return super().own_state(model, optimizer) | {"kept": kept}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._kept = {
-            name: (dense if rows is None else shards.as_rows(rows, dense[rows], dense)).to(self._named[name].device)
-            for name, (dense, rows) in state["kept"].items()
-        }
+        self._kept = {}
+        for name, (values, rows) in state["kept"].items():
+            like = self._named[name]
+            self._kept[name] = (values if rows is None else shards.as_rows(rows, values, like)).to(like.device)
 
     def _push_of(self, name: str) -> torch.Tensor | None:
         if self.strategy != "geo":
