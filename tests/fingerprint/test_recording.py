@@ -229,6 +229,14 @@ def test_identical_nans_are_equal_and_reported(store, options):
     assert result.equal and result.nonfinite
 
 
+def test_without_the_inputs_no_computation_is_blamed(store):
+    def other_batch(step, at, model, batch):
+        batch += at == "input"
+
+    runs = [train(store, kinds=["weight"], tamper=tamper) for tamper in (None, other_batch)]
+    assert trainprint.compare(*runs, store=store).origin == "unrecorded"
+
+
 def test_memory_does_not_grow_with_the_steps(store):
     model, batch = nn.Linear(2, 2), torch.ones(2)
     sizes = []

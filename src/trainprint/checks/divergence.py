@@ -7,7 +7,7 @@ from trainprint.checks.alignment import Side, StepPair
 from trainprint.fingerprint.digest_value import Digest, Location, locate
 from trainprint.store.traces import read_generators
 
-Origin = Literal["data", "initial_state", "generator", "structure", "computation"]
+Origin = Literal["data", "initial_state", "generator", "structure", "unrecorded", "computation"]
 """Only `computation` means that equal inputs gave unequal bits."""
 # A collective passes one rank's damage to all, so across ranks the earlier phase of a step is where it began.
 _PHASES = {"local_gradient": 1, "gradient": 2, "weight": 3, "buffer": 3, "optimizer": 3}
@@ -98,6 +98,8 @@ def _cause(
         return "computation", "what every rank sent agrees, but what arrived does not: look at the links"
     if kind == "gradient" and actual.rank(divergence.rank).get("role") == "server":
         return "computation", "what the workers sent agrees, but what this server has does not: look at the links"
+    if "script" in actual.run.workload and "input" not in expected.kinds & actual.kinds:
+        return "unrecorded", f"'{name}' differs, and the inputs that may explain it were not recorded"
     if kind == "gradient" and "local_gradient" in pair.labels("kind"):
         return "computation", "local gradients agree and reduced ones differ: look at the collective and its links"
     if (actual.run.workload.get("every") or 1) > 1 or not actual.kinds >= {"input", "activation", "gradient", "weight"}:

@@ -175,7 +175,8 @@ def _size_in_words(difference: Distance | None) -> str:
     if difference is None:
         return ""
     sampled = " sampled" if difference.sampled else ""
-    return f": {difference.differing:,} of {difference.compared:,}{sampled} elements, by up to {difference.max_ulps:,} ulps"
+    elements = f"{difference.differing:,} of {difference.compared:,}{sampled} elements"
+    return f": {elements}, by up to {difference.max_ulps:,} ulps"
 
 
 def _stray_note(run: Run, replay: Replay | None, step: int) -> str | None:

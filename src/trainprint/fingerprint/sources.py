@@ -72,7 +72,10 @@ class Sources:
 
     def _is_data(self, path: str) -> bool:
         is_metadata = ".egg-info/" in path or ".dist-info/" in path or path.endswith(".pyc")
-        return not is_metadata and (not path.startswith(self._not_data) or path.startswith("/dev/shm/"))
+        is_system = path.startswith(self._not_data) and not path.startswith("/dev/shm/")
+        # With a second to spare for a file server's clock.
+        is_output = self._began <= _modified(path) <= time.time() + 1
+        return not (is_metadata or is_system or is_output)
 
     def _package(self, top: str, paths: list[str]) -> str:
         """What pip installed, and whichever imported files were edited since."""
@@ -83,12 +86,10 @@ class Sources:
         return f"{installed.version} ({_combined([installed.record_hash, *filter(None, map(self._hash, edited))])})"
 
     def _hash(self, path: str) -> str | None:
-        """None for what is no file, or is one that the training wrote."""
-        if not os.path.isfile(path) or _modified(path) >= self._began:
-            return None
+        """As it was when first seen: people edit their code while it trains. None for what is no file."""
         if path not in self._hashes:
             try:
-                self._hashes[path] = hash_file(path)
+                self._hashes[path] = hash_file(path) if os.path.isfile(path) else None
             except OSError:
                 self._hashes[path] = None
         return self._hashes[path]
