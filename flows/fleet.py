@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from prefect import flow
+from prefect import State, flow
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from trainprint.checks.case import Policy
 from trainprint.errors import TrainprintError

@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from prefect import flow
+from prefect import State, flow
 from prefect.runtime import flow_run
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from trainprint.engines.execution import Execution
 from trainprint.errors import StoreError, TrainprintError

@@ -31,7 +31,7 @@ def timetable(schedule: ScheduleSettings) -> tuple[CronSchedule | IntervalSchedu
         midnight = datetime(2020, 1, 1, tzinfo=ZoneInfo(schedule.timezone))
         gap = duration(schedule.interval)
         return IntervalSchedule(interval=gap, anchor_date=midnight, timezone=schedule.timezone), gap
-    from prefect._vendor.croniter import croniter
+    from prefect._vendor.croniter.croniter import croniter
 
     try:
         cron = CronSchedule(cron=schedule.cron or "", timezone=schedule.timezone)

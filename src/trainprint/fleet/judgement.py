@@ -165,8 +165,8 @@ class _Judge:
     def _split(self, run: Run) -> Check:
         """Replicas that disagree with each other need no peer to show a fault."""
         split = examine_split(run, None)
-        verdict = "corrupt" if split.blame == "one_host" else "inconclusive"
-        if run.workload.get("determinism") != "strict" or "script" in run.workload:
+        verdict = {"one_host": "corrupt", "several_hosts": "inconclusive", "platform": "drift"}[split.blame]
+        if verdict != "drift" and run.workload.get("determinism") != "strict":
             verdict = "nondeterministic"
         node, device = _origin(run, split.divergence.rank) if verdict == "corrupt" else (run.node, run.device)
         outcome = {"verdict": verdict, "next": next_action(verdict), "exit_code": exit_code(verdict)}
@@ -253,15 +253,11 @@ class _Judge:
 
     def _row(self, node: str, name: str, why: str, run: Run | None = None, **fields: Any) -> Check:
         """Inconclusive, unless `fields` say otherwise."""
-        fields = {"verdict": "inconclusive", "next": "retry", "exit_code": 3} | fields
+        values: dict[str, Any] = {"verdict": "inconclusive", "next": "retry", "exit_code": 3}
         if run:
-            fields = {
-                "run": run.run,
-                "fingerprint": run.fingerprint,
-                "device": run.device,
-                "metrics": run.metrics,
-            } | fields
-        return Check(check=self._id, checked=self._now, reason=why, name=name, node=node, **fields)
+            values |= {"run": run.run, "fingerprint": run.fingerprint, "device": run.device, "metrics": run.metrics}
+        values |= fields
+        return Check(check=self._id, checked=self._now, reason=why, name=name, node=node, **values)
 
 
 def _origin(run: Run, rank: int) -> tuple[str, dict[str, Any]]:

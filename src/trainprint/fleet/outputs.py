@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree import ElementTree
 
@@ -37,7 +37,7 @@ def findings(checks: Sequence[Check]) -> list[Finding]:
     alike: dict[tuple[Any, ...], Finding] = {}
     for check in checks:
         device = check.device.get("name") if check.exit_code and check.verdict != "drift" else None
-        example = check if device or not check.exit_code else Check(**(vars(check) | {"device": {}}))
+        example = check if device or not check.exit_code else replace(check, device={})
         key = (headline(check), check.name, check.reason, device, *check.notes)
         alike.setdefault(key, Finding(example, [])).nodes.append(check.node)
     return list(alike.values())

@@ -1,0 +1,203 @@
+"""A real server, three real workers and a webhook, on loopback. The tests share them, and run in order."""
+
+import json
+import os
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import psutil
+import pytest
+
+from tests.support import COMMAND, SMALL, is_alive
+from trainprint.store.store import Store
+
+PASSWORD, HOOK_SECRET = "pw-5f1c", "hook-9a7e"
+# Three trainings share the cores with whatever else runs, so their speed says nothing.
+JOB = (*(word for word in SMALL if not word.startswith("orchestrator")), "check.max_slowdown=1000")
+SCRIPT = """
+import torch
+model = torch.nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+class Site:
+    def __init__(self, folder):
+        self.folder, self.processes, self.alerts = folder, {}, []
+        self.variables = os.environ | {
+            "PREFECT_HOME": str(folder / "prefect"),
+            "PREFECT_API_AUTH_STRING": f"me:{PASSWORD}",
+            "PREFECT_WORKER_QUERY_SECONDS": "2",
+        }
+
+    def start(self, name, *words):
+        with open(self.folder / f"{name}.out", "w") as out, open(self.folder / f"{name}.err", "w") as err:
+            command = [*COMMAND, *words, "--json"]
+            self.processes[name] = subprocess.Popen(
+                command, cwd=self.folder, env=self.variables, stdout=out, stderr=err
+            )
+
+    def greeting(self, name):
+        def read():
+            assert self.processes[name].poll() is None, (self.folder / f"{name}.err").read_text()
+            text = (self.folder / f"{name}.out").read_text()
+            return text.endswith("}\n") and json.loads(text)
+
+        return eventually(read)
+
+    def __call__(self, command, subcommand, *words, **variables):
+        done = subprocess.run(
+            [*COMMAND, command, subcommand, "--json", *words],
+            cwd=self.folder,
+            env=self.variables | variables,
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        return json.loads(done.stdout)
+
+    def post(self, path, body=None, **options):
+        url, options = f"{self.variables['PREFECT_API_URL']}/{path}", {"auth": ("me", PASSWORD)} | options
+        return httpx.post(url, json=body or {}, trust_env=False, timeout=120, **options)
+
+    def read(self, kind, **filters):
+        return self.post(f"{kind}/filter", filters).json()
+
+    def alert(self, words):
+        return eventually(lambda: next((alert for alert in self.alerts if words in alert["reason"]), None))
+
+
+def eventually(find, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(1)
+    return found
+
+
+def verdicts(document):
+    return {row["node"]: row["verdict"] for row in document["nodes"]}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("site"))
+
+    class Webhook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            site.alerts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as webhook:
+        threading.Thread(target=webhook.serve_forever, daemon=True).start()
+        try:
+            site.start(
+                "server", "server", "--port", "0", f"alert.webhook=http://127.0.0.1:{webhook.server_port}/{HOOK_SECRET}"
+            )
+            site.variables["PREFECT_API_URL"] = site.greeting("server")["api_url"]
+            for node in ("n1", "n2", "n3"):
+                site.start(node, "worker", f"node={node}")
+            assert [site.greeting(node)["node"] for node in ("n1", "n2", "n3")] == ["n1", "n2", "n3"]
+            yield site
+        finally:
+            webhook.shutdown()
+            for process in reversed(site.processes.values()):
+                process.terminate()
+                try:
+                    process.wait(60)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+
+
+def test_the_server_wants_its_auth_string_and_no_foreign_origin(site):
+    own = site.variables["PREFECT_API_URL"].removesuffix("/api")
+    assert site.post("flows/filter", auth=None).status_code == 401
+    assert site.post("flows/filter", headers={"Origin": "http://elsewhere.test"}).status_code == 403
+    assert site.post("flows/filter", headers={"Origin": own}).status_code == 200
+    assert "auth string" in site("schedule", "list", PREFECT_API_AUTH_STRING="me:wrong")["error"]
+
+
+def test_a_clean_fleet_passes_on_a_users_script(site):
+    (site.folder / "train.py").write_text(SCRIPT)
+    document = site("fleet", "run", JOB[-1], "--", "python", "train.py")
+    assert (document["exit_code"], verdicts(document)) == (0, dict.fromkeys(["n1", "n2", "n3"], "baselined"))
+
+
+def test_a_planted_flip_names_one_node_which_alone_runs_again_and_the_webhook_hears(site):
+    document = site("fleet", "run", *JOB, "fault.step=3", "fault.bit=5", "fault.node=n2")
+    assert verdicts(document) == {"n1": "baselined", "n2": "corrupt", "n3": "baselined"}
+    bad = document["nodes"][0]
+    assert (bad["recurrence"], bad["divergence"]["step"], bad["divergence"]["bit"]) == ("transient", 3, 5)
+    store = Store(site.folder / "trainprint-store")
+    assert [run.node for run in map(store.run, store.ids("runs")) if run.rerun_of] == ["n2"]
+    assert (site.alert("Drain n2")["drain"], len(site.alerts)) == (["n2"], 1)
+
+    runs = {run["name"]: run for run in site.read("flow_runs")}
+    assert {"encoder on n1", "rerun of encoder on n2"} <= runs.keys()
+    whole = runs["encoder on the fleet"]
+    assert (whole["state_type"], whole["state"]["message"]) == ("FAILED", f"corrupt: {document['reason']}")
+    artifacts = site.read("artifacts", flow_runs={"id": {"any_": [whole["id"]]}})
+    assert sorted(artifact["type"] for artifact in artifacts) == ["image", "image", "markdown"]
+
+
+def test_a_killed_worker_and_an_unknown_node_are_inconclusive_by_the_deadline(site):
+    site.processes["n3"].kill()
+    site.processes["n3"].wait()
+    document = site("fleet", "run", *JOB, "--nodes", "n[3-4]", "fleet.deadline=2s")
+    assert (document["exit_code"], verdicts(document)) == (3, {"n3": "inconclusive", "n4": "inconclusive"})
+    assert not site.read("flow_runs", flow_runs={"state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}})
+
+
+def test_a_fleets_schedule_fires_and_alerts(site):
+    words = ("often", *JOB, "schedule.interval=10s", "--nodes", "n5")
+    assert site("schedule", "apply", *words)["outcome"] == "created"
+    assert site.alert("n5: No worker")["schedule"] == "often"
+    assert site("schedule", "remove", "often")["outcome"] == "removed"
+
+
+def test_applying_twice_changes_nothing_and_silence_alerts(site):
+    words = ("quiet", *JOB, "schedule.interval=10s", "schedule.grace=1s", "node=n3")
+
+    def state():
+        return [[(each["id"], each["updated"]) for each in site.read(kind)] for kind in ("deployments", "automations")]
+
+    assert site("schedule", "apply", *words)["outcome"] == "created"
+    before = state()
+    assert (site("schedule", "apply", *words)["outcome"], state()) == ("unchanged", before)
+    assert site.alert("has given no verdict")["schedule"] == "quiet"
+
+
+def test_a_machines_schedule_has_a_typed_form_and_reaches_a_verdict(site):
+    assert site("schedule", "apply", "nightly", *JOB, "node=n1", "schedule.timezone=Asia/Tokyo")["outcome"] == "created"
+    listed = {each["name"]: each["when"] for each in site("schedule", "list")}
+    assert listed == {"nightly": "0 3 * * * (Asia/Tokyo)", "quiet": "every 0:00:10"}
+    (deployment,) = site.read("deployments", deployments={"name": {"any_": ["nightly"]}})
+    start = f"deployments/{deployment['id']}/create_flow_run"
+    assert site.post(start, {"parameters": {"job": deployment["parameters"]["job"] | {"steps": "many"}}}).is_error
+    own = {
+        "id": {"any_": [site.post(start).json()["id"]]},
+        "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}},
+    }
+    (run,) = eventually(lambda: site.read("flow_runs", flow_runs=own))
+    assert (run["name"], run["state_type"], run["state"]["message"][:6]) == ("encoder on n1", "COMPLETED", "match:")
+
+
+def test_no_secret_was_kept_and_a_stop_leaves_no_process(site):
+    shown = json.dumps([site.read(kind) for kind in ("flow_runs", "deployments", "logs", "artifacts", "automations")])
+    assert PASSWORD not in shown and HOOK_SECRET not in shown
+    children = psutil.Process(site.processes["server"].pid).children(recursive=True)
+    for name in ("n1", "n2", "server"):
+        site.processes[name].terminate()
+        assert site.processes[name].wait(120) == 0
+    assert children and eventually(lambda: not any(is_alive(child.pid) for child in children), 30)
+    for path in site.folder.rglob("*"):
+        if path.is_file() and "ui" not in path.relative_to(site.folder).parts:
+            assert PASSWORD.encode() not in (content := path.read_bytes()) and HOOK_SECRET.encode() not in content, path
