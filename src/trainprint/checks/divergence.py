@@ -84,11 +84,12 @@ def _cause(
         # A built-in workload computes its initial weights, to the same bits everywhere. A script may load anything.
         return "initial_state" if "script" in actual.run.workload else "computation", words
     generators = _generators_that_differ(expected, actual, divergence)
+    generator_words = f"weights agree, but the generator state does not ({generators})"
     if kind == "input" and ours and theirs:
         words = "the batch differs before the model sees it" if name != "target" else "the labels differ"
-        return "data", words + (f", and so does the generator state ({generators})" if generators else "")
+        return "data", words + (f"; {generator_words}" if generators else "")
     if generators:
-        return "generator", f"weights agree, but the generator state does not ({generators}): seed or restore it"
+        return "generator", f"{generator_words}: seed or restore it"
     if ours is None or theirs is None:
         return "structure", f"the runs take different paths: only the {'first' if ours else 'second'} has '{name}' here"
     if (ours["dtype"], ours["shape"]) != (theirs["dtype"], theirs["shape"]):
@@ -108,16 +109,18 @@ def _cause(
 
 
 def _generators_that_differ(expected: Side, actual: Side, divergence: Divergence) -> str:
-    """Those that differed before the step, and that the step drew from. One that lies idle explains nothing."""
+    """Those that differ on both sides of the step. One that lies idle explains nothing."""
     ours, theirs = (
         read_generators(side.store, side.rank(divergence.rank)["rng"], divergence.step) for side in (expected, actual)
     )
     return ", ".join(
         name
-        for name in ours
-        if name in theirs
-        and ours[name][0] != theirs[name][0]
-        and any(after not in (None, before) for before, after in (ours[name], theirs[name]))
+        for name, one in ours.items()
+        if (other := theirs.get(name))
+        and (one.in_use or other.in_use)
+        and None not in (one.before, other.before)
+        and one.before != other.before
+        and (one.after is None or one.after != other.after)
     )
 
 

@@ -31,6 +31,8 @@ class Sources:
     def __init__(self, *, ignored_folder: str | None = None) -> None:
         self._began = time.time()
         self._opened: set[str] = set()
+        # Kept between calls: by the time that the process ends, __main__ has lost its __file__.
+        self._code: set[str] = set()
         self._hashes: dict[str, str | None] = {}
         own = [os.path.dirname(os.path.dirname(__file__)), *([ignored_folder] if ignored_folder else [])]
         self._not_data = (*_SYSTEM_FOLDERS, *_site_folders(), _stdlib_folder(), *(f"{path}/" for path in own))
@@ -50,13 +52,12 @@ class Sources:
     def describe(self) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         packages: dict[str, list[str]] = {}
-        module_files = set()
         for name, module in list(sys.modules.items()):
             # Through __dict__, since a lazy module imports all that it holds when asked for an attribute.
             path = _attributes(module).get("__file__")
             if not isinstance(path, str):
                 continue
-            module_files.add(path := os.path.abspath(path))
+            self._code.add(path := os.path.abspath(path))
             if (top := name.partition(".")[0]) in _NOT_THE_USERS:
                 continue
             if path.startswith(_site_folders()):
@@ -66,7 +67,7 @@ class Sources:
         for top, paths in packages.items():
             fields[f"package:{top}"] = self._package(top, paths)
         if self._opened:
-            opened = [path for path in list(self._opened) if path not in module_files and self._is_data(path)]
+            opened = [path for path in list(self._opened) if path not in self._code and self._is_data(path)]
             fields["data"] = _combined(filter(None, map(self._hash, opened)))
         return dict(sorted(fields.items()))
 

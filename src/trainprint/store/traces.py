@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from trainprint.fingerprint.digest_value import DIGEST_BYTES
@@ -192,15 +193,22 @@ def read_steps(store: Store, trace: str) -> Iterator[tuple[int, pa.Table]]:
             yield held_step, pa.concat_tables(held)
 
 
-def read_generators(store: Store, rng: str, around_step: int) -> dict[str, tuple[str, str | None]]:
-    """Each generator's state at the last recorded step before `around_step`, and at that step's end."""
+@dataclass(frozen=True)
+class GeneratorStates:
+    before: str | None
+    """At the last recorded step before the one asked about."""
+    after: str | None
+    in_use: bool
+    """The training drew from it at some time."""
+
+
+def read_generators(store: Store, rng: str, step: int) -> dict[str, GeneratorStates]:
     table = store.read_table(hashed_path("rng", rng))
-    steps = table["step"].to_numpy()
-    earlier = steps[steps < around_step]
-    if not len(earlier):
-        return {}
-    before, after = (
-        {row["generator"]: row["digest"] for row in table.filter(pa.array(steps == step)).to_pylist()}
-        for step in (earlier.max(), around_step)
-    )
-    return {name: (state, after.get(name)) for name, state in before.items()}
+    generators = {}
+    for name in table["generator"].unique().to_pylist():
+        own = table.filter(pc.equal(table["generator"], name))
+        steps, digests = own["step"].to_numpy(), own["digest"]
+        earlier, at = np.flatnonzero(steps < step), np.flatnonzero(steps == step)
+        before, after = (digests[int(rows[-1])].as_py() if len(rows) else None for rows in (earlier, at))
+        generators[name] = GeneratorStates(before, after, in_use=len(digests.unique()) > 1)
+    return generators
