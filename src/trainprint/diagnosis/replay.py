@@ -107,6 +107,8 @@ class Replayer:
             "steps": step,
             "warmup": 0,
             "dry_run": False,
+            # A replay is not judged, and an expectation's condition is code that an archive could bring.
+            "expectations": {},
             "engine": for_replay(stored.get("engine", {})),
             "fault": fault if (fault.get("step") or 0) <= step else {},
         }
