@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from prefect import State, flow
@@ -18,7 +19,7 @@ from trainprint.flows import pools
 from trainprint.flows.node import RUNS_LABEL, record_on_node
 from trainprint.report.progress import announce
 from trainprint.settings import Settings
-from trainprint.store.records import Check
+from trainprint.store.records import Check, Run
 from trainprint.store.store import Store, run_path
 from trainprint.tasks.dispatch import Order, dispatch
 from trainprint.tasks.fleet import find_suspects, judge_and_report
@@ -70,15 +71,12 @@ def fleet_chain(store: Store, jobs: Jobs, nodes: Sequence[str], options: FleetSe
         announce(f"running {len(jobs)} job{'s' * (len(jobs) > 1)} on {len(live):,} of {len(nodes):,} nodes")
         orders = [_order(store, job, node, _title(swept, job)) for swept, job in jobs for node in live]
         made = _collect(api, store, orders, options, absences)
-        ordered = Round(set(made), absences)
-        again = []
-        for run_id in find_suspects(store, policy, max_age, nodes, ordered):
-            settings = Settings.model_validate(store.run(run_id).settings)
-            again.append(_order(store, settings, settings.node, f"rerun of {settings.name[:80]}", rerun_of=run_id))
+        suspects = find_suspects(store, policy, max_age, nodes, Round(set(made), absences))
+        again = [_rerun(made[run_id], store.run(run_id)) for run_id in suspects]
         if again:
             announce(f"running the suspects again: {fold(order.node for order in again)[:400]}")
             # A suspect whose rerun fails keeps the verdict that it has without one.
-            made += _collect(api, store, again, options, [])
+            made |= _collect(api, store, again, options, [])
     return judge_and_report(store, policy, max_age, nodes, Round(set(made), absences))
 
 
@@ -97,26 +95,32 @@ def _title(swept: list[str], job: Settings) -> str:
     return " ".join([job.name[:80], *(word for word in swept if not word.startswith("workload="))])[:160]
 
 
-def _order(store: Store, job: Settings, node: str, title: str, rerun_of: str | None = None) -> Order:
+def _order(store: Store, job: Settings, node: str, title: str) -> Order:
     parameters = {
         "settings": job.model_dump(mode="json") | {"node": node},
         "store": store.location,
         "folder": os.getcwd(),
-        "rerun_of": rerun_of,
     }
     return Order(node, job.name, f"{title} on {node}", pools.queue_of(node), parameters)
 
 
+def _rerun(order: Order, run: Run) -> Order:
+    """From the order: whoever can write to the store must not choose what the nodes execute."""
+    settings = order.parameters["settings"] | {"device": (run.settings or {}).get("device", "auto")}
+    parameters = order.parameters | {"settings": settings, "rerun_of": run.run}
+    return replace(order, title=f"rerun of {order.title}", parameters=parameters)
+
+
 def _collect(
     api: SyncPrefectClient, store: Store, orders: list[Order], options: FleetSettings, absences: list[Absence]
-) -> list[str]:
-    """The ids of the runs that were stored. Why others were not goes to `absences`."""
+) -> dict[str, Order]:
+    """The runs that were stored, by id. Why others were not goes to `absences`."""
     deployment = pools.deploy(api, record_on_node, "record", pools.NODE_POOL, enforce_parameter_schema=False)
-    made = []
+    made: dict[str, Order] = {}
     for reply in dispatch(api, deployment, orders, duration(options.deadline), lambda: pools.workers(api)):
         reported = str(reply.labels.get(RUNS_LABEL, "")).split()
         stored = [run_id for run_id in reported if store.files.exists(run_path(run_id))]
-        made += stored
+        made |= dict.fromkeys(stored, reply.order)
         if reply.problem or not stored or stored != reported:
             elsewhere = f"Its run is not in the store '{store.location}', which must be the same one on every node."
             absences.append(Absence(reply.order.node, reply.order.name, reply.problem or elsewhere))

@@ -49,7 +49,7 @@ def check_machine(job: JobForm, node: str) -> State[Any]:
 
 
 @flow(name="trainprint-fleet", persist_result=False)
-def check_fleet(job: JobForm, fleet: FleetSettings, nodes: str | None = None) -> State[Any]:
+def check_fleet(job: JobForm, fleet: FleetSettings, nodes: str = "") -> State[Any]:
     """Trains on every node, runs the suspects again, and names the nodes to drain.
 
     Args:

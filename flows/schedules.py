@@ -55,7 +55,7 @@ def apply(schedule: ScheduleSettings, job: JobForm, fleet: FleetSettings, nodes:
     times, gap = timetable(schedule)
     patience = gap + duration(schedule.grace) + (2 * duration(fleet.deadline) if schedule.fleet else timedelta())
     flow = check_fleet if schedule.fleet else check_machine
-    where = {"fleet": fleet.model_dump(), "nodes": nodes} if schedule.fleet else {"node": node}
+    where = {"fleet": fleet.model_dump(), "nodes": nodes or ""} if schedule.fleet else {"node": node}
     parameters = {"job": job.model_dump(mode="json"), **where}
     wanted = json.dumps([__version__, schedule.model_dump(), parameters], sort_keys=True)
     version = hashlib.sha256(wanted.encode()).hexdigest()[:12]

@@ -93,6 +93,9 @@ def test_an_upgrade_is_one_drift_until_it_is_promoted(store):
     assert document["nodes"][0]["changes"] == {"torch": ["1", "2"]}
     shown = cli(store, "fleet", "check").out
     assert (shown.count("Changed: torch: 1 -> 2"), "n[1-4]" in shown, "activation 'fc'" in shown) == (1, True, True)
+    assert check(store, "check.allow_drift=true")["exit_code"] == 0
+    missed = check(store, "check.allow_drift=true", "--nodes", "n9")
+    assert (missed["verdict"], missed["exit_code"]) == ("inconclusive", 3)
     promote(store, upgraded[0], "upgrade")
     assert verdicts(check(store)) == "match match match match"
     add_fleet(store, "yyyz", torch="3")

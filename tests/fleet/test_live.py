@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -70,6 +71,10 @@ class Site:
     def read(self, kind, **filters):
         return self.post(f"{kind}/filter", filters).json()
 
+    def finished(self, created):
+        own = {"id": {"any_": [created.json()["id"]]}, "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
+        return eventually(lambda: self.read("flow_runs", flow_runs=own))[0]
+
     def alert(self, words):
         return eventually(lambda: next((alert for alert in self.alerts if words in alert["reason"]), None))
 
@@ -127,7 +132,7 @@ def test_the_server_wants_its_auth_string_and_no_foreign_origin(site):
 
 def test_a_clean_fleet_passes_on_a_users_script(site):
     (site.folder / "train.py").write_text(SCRIPT)
-    document = site("fleet", "run", JOB[-1], "--", "python", "train.py")
+    document = site("fleet", "run", JOB[-1], "--", sys.executable, "train.py")
     assert (document["exit_code"], verdicts(document)) == (0, dict.fromkeys(["n1", "n2", "n3"], "baselined"))
 
 
@@ -156,6 +161,14 @@ def test_a_killed_worker_and_an_unknown_node_are_inconclusive_by_the_deadline(si
     assert not site.read("flow_runs", flow_runs={"state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}})
 
 
+def test_a_node_that_lacks_the_store_says_so_and_makes_none(site):
+    run = next(run for run in site.read("flow_runs") if run["name"] == "encoder on n1")
+    order = {"parameters": run["parameters"] | {"store": str(site.folder / "unmounted")}, "work_queue_name": "node-n1"}
+    state = site.finished(site.post(f"deployments/{run['deployment_id']}/create_flow_run", order))["state"]
+    assert (state["type"], "cannot reach the store" in state["message"]) == ("FAILED", True)
+    assert not (site.folder / "unmounted").exists()
+
+
 def test_a_fleets_schedule_fires_and_alerts(site):
     words = ("often", *JOB, "schedule.interval=10s", "--nodes", "n5")
     assert site("schedule", "apply", *words)["outcome"] == "created"
@@ -182,11 +195,7 @@ def test_a_machines_schedule_has_a_typed_form_and_reaches_a_verdict(site):
     (deployment,) = site.read("deployments", deployments={"name": {"any_": ["nightly"]}})
     start = f"deployments/{deployment['id']}/create_flow_run"
     assert site.post(start, {"parameters": {"job": deployment["parameters"]["job"] | {"steps": "many"}}}).is_error
-    own = {
-        "id": {"any_": [site.post(start).json()["id"]]},
-        "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}},
-    }
-    (run,) = eventually(lambda: site.read("flow_runs", flow_runs=own))
+    run = site.finished(site.post(start))
     assert (run["name"], run["state_type"], run["state"]["message"][:6]) == ("encoder on n1", "COMPLETED", "match:")
 
 

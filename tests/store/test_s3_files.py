@@ -159,3 +159,11 @@ def test_instance_metadata_is_asked_only_on_request(s3_url, aws_keys, monkeypatc
         with pytest.raises(UsageError, match="no keys"):
             Store(url)
         assert seen
+
+
+def test_a_fleet_is_judged_and_cleared_on_s3(s3_url):
+    for node, bits in zip("abc", "xxy", strict=True):
+        add_run(Store(s3_url), node=node, bits=bits)
+    assert cli(s3_url, "fleet", "check", "--json").json["drain"] == ["c"]
+    assert cli(s3_url, "fleet", "clear", "c", "--reason", "repaired").code == 0
+    assert cli(s3_url, "fleet", "check", "--json").json["verdict"] == "match"

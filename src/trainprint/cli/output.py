@@ -50,7 +50,9 @@ def emit(args: argparse.Namespace, document: dict[str, Any] | list[Any], show: C
 def print_json(document: dict[str, Any] | list[Any]) -> None:
     if isinstance(document, dict):
         document = {"schema": SCHEMA, **document}
-    print(json.dumps(_without_nonfinite(document), indent=2, allow_nan=False), flush=True)
+    # Indenting takes Python's slow encoder, and nobody reads a thousand nodes by eye.
+    indent = None if isinstance(document, dict) and len(document.get("nodes") or ()) >= 1000 else 2
+    print(json.dumps(_without_nonfinite(document), indent=indent, allow_nan=False), flush=True)
 
 
 def _without_nonfinite(value: Any) -> Any:

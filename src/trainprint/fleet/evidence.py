@@ -11,7 +11,7 @@ from trainprint.fleet.memory import Memory
 from trainprint.fleet.records import fleet_ids
 from trainprint.report.progress import progress_bar
 from trainprint.store.baselines import move_numbers
-from trainprint.store.listing import readable
+from trainprint.store.listing import readable_in_threads
 from trainprint.store.records import Run, id_floor, key_of
 from trainprint.store.store import Store
 
@@ -52,7 +52,7 @@ def gather(
     ids = [run_id for run_id in store.ids("runs") if run_id >= unjudged or run_id in ordered]
     heard, runs = dict(memory.heard), []
     with progress_bar("reading runs") as progress:
-        for number, run in enumerate(readable(store.run, ids, problems), 1):
+        for number, run in enumerate(readable_in_threads(store.run, ids, problems), 1):
             progress(number, len(ids))
             if run.dry or run.workload.get("remedies") or run.run in memory.cleared_runs:
                 continue

@@ -237,8 +237,7 @@ class _Judge:
             return
         for node in (self._nodes or stale.keys()) - {slot.node for slot in rows}:
             if node in stale:
-                day = "{}{}{}{}-{}{}-{}{}".format(*stale[node])
-                yield self._row(node, "", f"Its last run, of {day}, is stale: older than fleet.max_age.")
+                yield self._row(node, "", f"Its last run, on {_day(stale[node])}, is stale: older than fleet.max_age.")
             elif node in self._memory.cleared:
                 yield self._row(node, "", "It has not reported since it was cleared.")
             else:
@@ -258,6 +257,10 @@ class _Judge:
             values |= {"run": run.run, "fingerprint": run.fingerprint, "device": run.device, "metrics": run.metrics}
         values |= fields
         return Check(check=self._id, checked=self._now, reason=why, name=name, node=node, **values)
+
+
+def _day(run_id: str) -> str:
+    return f"{run_id[:4]}-{run_id[4:6]}-{run_id[6:8]}"
 
 
 def _origin(run: Run, rank: int) -> tuple[str, dict[str, Any]]:

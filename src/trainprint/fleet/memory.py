@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from trainprint.errors import StoreError, UsageError, did_you_mean
 from trainprint.fleet.devices import forget_devices
 from trainprint.fleet.records import Clear, add_clear, fleet_ids, fleet_table, read_clears, read_fleet
-from trainprint.store.listing import readable
+from trainprint.store.listing import readable, readable_in_threads
 from trainprint.store.records import Check, new_id
 from trainprint.store.store import Store
 
@@ -41,8 +41,9 @@ def remember(store: Store, problems: list[StoreError]) -> Memory:
         has_any = pc.any(pc.equal(table["verdict"], "corrupt")).as_py()
         return read_fleet(store, fleet_id, verdict="corrupt") if has_any else []
 
-    corrupt = [check for check in readable(store.check, store.ids("checks"), problems) if check.verdict == "corrupt"]
-    corrupt += [check for checks in readable(corrupt_in, fleet_ids(store), problems) for check in checks]
+    checks = readable_in_threads(store.check, store.ids("checks"), problems)
+    corrupt = [check for check in checks if check.verdict == "corrupt"]
+    corrupt += [check for rows in readable(corrupt_in, fleet_ids(store), problems) for check in rows]
     for check in sorted(corrupt, key=lambda check: (check.recurrence is not None, check.check)):
         if check.run and check.run not in memory.cleared_runs:
             memory.standing[check.run] = check

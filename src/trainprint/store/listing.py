@@ -1,6 +1,7 @@
 """Reads many records, where one unreadable file must not hide the others."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ T = TypeVar("T")
 K = TypeVar("K")
 # The node that judged a run may have a clock far behind that of the node that trained.
 _CLOCK_SKEW = timedelta(days=2)
+_THREADS, _BATCH = 4, 50
 
 
 def readable(read: Callable[[K], T], keys: Iterable[K], problems: list[StoreError]) -> Iterator[T]:
@@ -22,6 +24,17 @@ def readable(read: Callable[[K], T], keys: Iterable[K], problems: list[StoreErro
             yield read(key)
         except (DamagedFileError, NewerFormatError) as error:
             problems.append(error)
+
+
+def readable_in_threads(read: Callable[[K], T], keys: Sequence[K], problems: list[StoreError]) -> Iterator[T]:
+    """In the same order. Both a network's waits and Parquet's decoding let other threads run."""
+    batches = (keys[start : start + _BATCH] for start in range(0, len(keys), _BATCH))
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        for records in pool.map(lambda batch: list(readable(read, batch, problems)), batches):
+            yield from records
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def checks_of(store: Store, run: Run, problems: list[StoreError]) -> list[Check]:
