@@ -27,6 +27,7 @@ kinds: null # all
 first_step: 1
 dry_run: false
 timeout: 900
+duration: null # of a soak: 90s, 30m, 2h
 orchestrator: prefect
 
 init_from: null

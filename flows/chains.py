@@ -4,14 +4,18 @@ from trainprint.checks import suites
 from trainprint.checks.case import Policy
 from trainprint.datasets.cache import PreparedData
 from trainprint.engines.execution import Execution
+from trainprint.errors import UsageError
 from trainprint.report.progress import announce
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
 from trainprint.tasks.checking import check_against_baseline, report
+from trainprint.tasks.soaking import soak
 from trainprint.tasks.training import prepare_data, store_fingerprints, train
 
 
 def record_chain(execution: Execution, store: Store) -> Run:
+    if execution.settings.duration:
+        raise UsageError("duration soaks a device against its baseline, which only 'trainprint run' does")
     return store.run(_record(execution, store, prepare_data(execution.settings, store), "training"))
 
 
@@ -27,6 +31,8 @@ def run_chain(execution: Execution, store: Store) -> Check:
             announce("running the script a second time, to see whether it repeats")
         with Execution(execution.settings, rerun_of=run_id) as again:
             rerun_id = _record(again, store, data, "training again")
+    if settings.duration:
+        check = soak(store, execution.settings, data, policy, check)
     return report(store, check)
 
 

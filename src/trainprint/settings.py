@@ -1,9 +1,10 @@
 """The settings of one job, validated. conf/config.yaml has their defaults, and docs/settings.md their meaning."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from trainprint.engine_settings import EngineSettings
 
@@ -12,6 +13,8 @@ Position = Annotated[int, Field(ge=0, le=2**62, strict=True)]
 Fraction = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Label = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f\x7f]*$")]
 TensorKind = Literal["input", "activation", "loss", "local_gradient", "gradient", "weight", "buffer", "optimizer"]
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST_SOAK_DAYS = 30
 
 
 class Section(BaseModel):
@@ -106,6 +109,7 @@ class Settings(Section):
     first_step: Count = 1
     dry_run: bool = False
     timeout: Annotated[float, Field(gt=0)] = 900
+    duration: float | None = Field(None, description="Of a soak, in seconds")
     orchestrator: Literal["prefect", "none"] = "prefect"
     init_from: Path | None = None
     resume: Path | None = None
@@ -116,6 +120,17 @@ class Settings(Section):
     check: CheckSettings = CheckSettings()
     expectations: Expectations = Expectations()
     fault: FaultSettings = FaultSettings()
+
+    @field_validator("duration", mode="before")
+    @classmethod
+    def _read_duration(cls, value: Any) -> float | None:
+        if value is None:
+            return None
+        parts = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd]?)", str(value))
+        seconds = float(parts[1]) * _SECONDS_IN[parts[2]] if parts else 0
+        if not 0.001 <= seconds <= _LONGEST_SOAK_DAYS * _SECONDS_IN["d"]:
+            raise ValueError(f"duration={value} is not a time such as 90s, 30m or 2h, of {_LONGEST_SOAK_DAYS}d at most")
+        return seconds
 
     @model_validator(mode="after")
     def _require_sense(self) -> Self:

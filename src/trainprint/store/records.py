@@ -203,11 +203,12 @@ class Check(Record):
     expectations: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     report: str | None = None
+    soak: dict[str, Any] | None = None
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         **dict.fromkeys(("check", "verdict", "recurrence", "next", "reason", "name", "node"), pa.string()),
         **dict.fromkeys(("run", "rerun", "baseline", "fingerprint", "report"), pa.string()),
         "checked": TIME,
         "exit_code": pa.int64(),
-        **dict.fromkeys(("device", "changes", "metrics", "divergence", "expectations", "notes"), JSON),
+        **dict.fromkeys(("device", "changes", "metrics", "divergence", "expectations", "notes", "soak"), JSON),
     }

@@ -27,7 +27,8 @@ _ROLL_CALL_POLL_SECONDS = 0.5
 _BYSTANDER_SECONDS = 5
 
 
-def main(folder: Path, seat: Seat | None) -> int:
+def main(folder: Path, seat: Seat | None, *, is_only: bool = True) -> int:
+    """Without `is_only`, the process may train again afterwards."""
     # The collector would spend a fifth of these imports walking objects that all stay.
     gc.disable()
     import numpy.random  # noqa: F401
@@ -62,10 +63,12 @@ def main(folder: Path, seat: Seat | None) -> int:
         hooks = Hooks(recorder)
         trace_operators(recorder, hooks)
         hooks.install()
-        gc.freeze()
+        if is_only:
+            gc.freeze()
         gc.enable()
         training.run(recorder, hooks)
         recorder.close("complete")
+        hooks.remove()
         parallelism.disconnect()
     except Exception as error:
         if seat and is_lost_contact(error):
@@ -150,7 +153,7 @@ def _answer_roll_call(board: Board, parallelism: "Parallelism") -> None:
         time.sleep(_ROLL_CALL_POLL_SECONDS)
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     """The parent holds our standard input open, so it ends even if the parent is killed outright."""
     while os.read(0, 1):
         pass
@@ -159,7 +162,7 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     faulthandler.enable()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     code = main(Path(sys.argv[1]), Seat(**json.loads(sys.argv[2])) if sys.argv[2:] else None)
     sys.stdout.flush()
     sys.stderr.flush()

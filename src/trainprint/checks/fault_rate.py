@@ -1,0 +1,53 @@
+"""What a soak counted, as rates with exact (Clopper-Pearson) 95% limits, and in words."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+_RISK = 0.05
+
+
+def rate(faults: int, trials: int) -> dict[str, float] | None:
+    """With no fault, `high` is the one-sided bound."""
+    from scipy.special import betaincinv
+
+    if not trials:
+        return None
+    if not faults:
+        return {"rate": 0.0, "low": 0.0, "high": 1 - _RISK ** (1 / trials)}
+    low = betaincinv(faults, trials - faults + 1, _RISK / 2)
+    high = 1 if faults == trials else betaincinv(faults + 1, trials - faults, 1 - _RISK / 2)
+    return {"rate": faults / trials, "low": float(low), "high": float(high)}
+
+
+@dataclass
+class Counts:
+    seconds: float = 0
+    training_seconds: float = 0
+    runs: int = 0
+    """That finished, or differed before they ended."""
+    differed: int = 0
+    unfinished: int = 0
+    steps: int = 0
+    """Up to each run's first difference: a second fault after it could not be seen."""
+    kept: list[str] = field(default_factory=list)
+    stopped_early: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"per_run": rate(self.differed, self.runs), "per_step": rate(self.differed, self.steps)}
+
+    def in_words(self) -> str:
+        busy = f", {self.training_seconds / self.seconds:.0%} of it in training steps" if self.seconds else ""
+        words = f"Soaked for {self.seconds:,.0f} s{busy}{', and stopped early' * self.stopped_early}: "
+        words += f"{self.differed:,} of {self.runs:,} runs differed"
+        words += f", and {self.unfinished:,} did not finish." if self.unfinished else "."
+        runs, steps = rate(self.differed, self.runs), rate(self.differed, self.steps)
+        if runs is None or steps is None:
+            return words
+        if not self.differed:
+            return (
+                f"{words} With 95% confidence, faults are under {runs['high']:.2g} a run, {steps['high']:.2g} a step."
+            )
+        return (
+            f"{words} That is {runs['rate']:.2g} faults a run (95% interval {runs['low']:.2g} to {runs['high']:.2g}), "
+            f"and {steps['rate']:.2g} a step ({steps['low']:.2g} to {steps['high']:.2g})."
+        )

@@ -1,0 +1,42 @@
+"""The process that trains one job after another for a soak: `python -m trainprint.training.resident FOLDER`."""
+
+import faulthandler
+import gc
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+from trainprint.engines.board import Board
+from trainprint.training import child
+
+NEXT_JOB, TRAINED = "next-job", "trained"
+POLL_SECONDS = 0.002
+
+
+def serve(board: Board) -> int:
+    """Ends with the first training that fails, since that may have left the device in any state."""
+    is_first = True
+    while True:
+        while not board.has(NEXT_JOB):
+            time.sleep(POLL_SECONDS)
+        folder = Path(board.read(NEXT_JOB))
+        (board.folder / NEXT_JOB).unlink()
+        with (folder / "rank-0.log").open("ab") as log:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(log.fileno(), stream.fileno())
+        if code := child.main(folder, None, is_only=False):
+            return code
+        Board(folder).post(TRAINED)
+        # The model must be gone before the next is built. With the libraries frozen, looking for it is quick.
+        gc.collect()
+        if is_first:
+            gc.freeze()
+        is_first = False
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    threading.Thread(target=child.end_with_parent, daemon=True).start()
+    os._exit(serve(Board(Path(sys.argv[1]))))

@@ -1,0 +1,26 @@
+"""The task that soaks a device."""
+
+from trainprint.checks.case import Policy
+from trainprint.checks.soak import Soak
+from trainprint.datasets.cache import PreparedData
+from trainprint.report.pages import with_page
+from trainprint.report.progress import announce, progress_bar
+from trainprint.settings import Settings
+from trainprint.store.records import Check
+from trainprint.store.store import Store
+from trainprint.tasks.task import task
+
+
+@task
+def soak(store: Store, settings: Settings, data: PreparedData | None, policy: Policy, first: Check) -> Check:
+    soaking = Soak(store, settings, policy, first)
+    try:
+        with progress_bar("soaking, in seconds") as progress:
+            soaking.run(data, progress)
+    except BaseException:
+        # Hours of evidence must outlive Ctrl-C.
+        check = soaking.verdict()
+        announce(f"{check.verdict}: {check.reason}")
+        store.add_check(with_page(store, check))
+        raise
+    return soaking.verdict()
