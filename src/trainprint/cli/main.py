@@ -2,6 +2,7 @@
 """The entry point: parses the command line, runs one handler, and turns errors into exit codes."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -16,7 +17,8 @@ from trainprint.errors import TrainprintError, UsageError
 from trainprint.offline import switch_off_telemetry
 
 # Each has `register(commands)`, and imports what is slow only inside its handlers, which keeps --help quick.
-_COMMAND_MODULES: list[str] = ["run", "check", "diagnose", "runs", "baseline", "fleet", "server", "schedule", "report", "transfer", "upkeep", "result"]
+_COMMAND_MODULES: list[str] = ["run", "check", "diagnose", "selftest", "runs", "baseline", "fleet", "server", "schedule", "report", "transfer", "upkeep", "result"]
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,6 +60,9 @@ def main(argv: Sequence[str]) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            place = error.filename or "a scratch file, in TMPDIR"
+            return _fail(f"cannot write {place}: {error.strerror}", 3, as_json="--json" in own)
         traceback.print_exc()
         return _fail(f"internal error: {error!r}", 3, as_json="--json" in own)
     return code

@@ -1,0 +1,113 @@
+"""`selftest`."""
+
+import argparse
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from trainprint.cli.output import Commands, add_command, emit
+from trainprint.cli.tables import print_table, whole_number
+from trainprint.cli.verdict_view import print_headline, print_paragraph
+from trainprint.errors import UsageError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_FEWEST_FAULTS, _MOST_FAULTS = 24, 1_000_000
+_FAULTS_FOR_EACH_CASE = 24
+_GOALS = {
+    "caught_at_its_step": "every fault that changed a recorded tensor is caught, at its step",
+    "placed_to_the_bit": "every single flip is placed to element and bit",
+    "no_false_alarm": "no false alarm",
+}
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "selftest", _selftest, "Plant faults on this machine, and score their detection.")
+    parser.add_argument("overrides", nargs="*", metavar="device=DEVICE", help="auto (the default), cpu or cuda:N")
+    parser.add_argument(
+        "--faults", type=whole_number, default=288, metavar="N", help="and as many clean runs (default: %(default)s)"
+    )
+    parser.add_argument("--seed", type=whole_number, default=0, help="chooses the faults (default: %(default)s)")
+
+
+def _selftest(args: argparse.Namespace) -> int:
+    if not _FEWEST_FAULTS <= args.faults <= _MOST_FAULTS:
+        raise UsageError(f"--faults must be from {_FEWEST_FAULTS} to {_MOST_FAULTS:,}")
+    for override in args.overrides:
+        if not override.startswith("device=") or override == "device=all":
+            raise UsageError(f"selftest takes just one setting, device=auto, cpu or cuda:N, and not '{override}'")
+    document = {"seed": args.seed, **_scores(args.overrides, args.seed, args.faults)}
+    emit(args, document, partial(_draw, document))
+    return int(document["exit_code"])
+
+
+def _scores(overrides: list[str], seed: int, faults: int) -> dict[str, Any]:
+    import tempfile
+    from pathlib import Path
+
+    from trainprint.flows.configure import configure
+    from trainprint.flows.orchestrator import Orchestrator
+    from trainprint.report.progress import progress_bar
+    from trainprint.selftest.faults import MODELS, overrides_of
+    from trainprint.selftest.launch import campaign
+    from trainprint.selftest.score import Score
+    from trainprint.selftest.verdict_cases import draw_cases, try_cases
+    from trainprint.store.store import Store
+
+    def shown(trials: Iterator[Any]) -> Iterator[Any]:
+        with progress_bar("faulty and clean trainings") as progress:
+            for number, trial in enumerate(trials, 1):
+                progress(number, 2 * faults)
+                yield trial
+
+    common = ["orchestrator=none", "baseline.missing=create", "engine=single", *overrides]
+    models = {model: configure([*overrides_of(model), *common]) for model in MODELS}
+    cases = draw_cases(seed)[: faults // _FAULTS_FOR_EACH_CASE]
+    with tempfile.TemporaryDirectory(prefix="trainprint-") as name:
+        folder = Path(name)
+        with campaign(models, seed, faults, folder) as trials, Orchestrator(Store(folder / "store")) as orchestrator:
+            flow = list(try_cases(cases, models["lstm"], orchestrator.run, folder))
+            return Score(shown(trials)).to_json(flow)
+
+
+def _draw(document: dict[str, Any], console: "Console") -> None:
+    from trainprint.selftest.score import METHODS
+
+    counts, code = document["counts"], document["exit_code"]
+    print_paragraph(
+        console,
+        "Of {faults:,} faults, {changed_no_bit:,} changed no bit, {masked:,} were masked before any recorded tensor, "
+        "and {visible:,} changed one. There were {clean:,} clean runs.".format(**counts),
+    )
+    tables = [
+        (
+            ["method", f"caught, of {counts['visible']:,}", "at its step", "false alarms"],
+            [(METHODS[name], *scores.values()) for name, scores in document["methods"].items()],
+        ),
+        (
+            ["site", "changed no bit", "masked", "changed a recorded tensor", "caught at its step"],
+            [(site, *group.values()) for site, group in document["by"]["site"].items()],
+        ),
+        (
+            ["through the whole chain", "verdict", "recurrence", "right"],
+            [(c["case"], c["verdict"], c["recurrence"], "yes" if c["right"] else "NO") for c in document["flow"]],
+        ),
+    ]
+    for headers, rows in tables:
+        console.print()
+        print_table(console, headers, rows)
+    console.print()
+    print_paragraph(
+        console,
+        "The right tensor was named for {right_tensor:,} faults, and the right cause for {right_cause:,}. Of "
+        "{single_flips:,} single flips, {placed:,} were placed to element and bit. A wrong element or bit was named "
+        "{misplaced:,} times.".format(**counts),
+    )
+    if counts["clean_differed"]:
+        print_paragraph(console, f"{counts['clean_differed']:,} clean runs really differed: suspect this machine.")
+    for goal, is_reached in document["goals"].items():
+        print_paragraph(console, f"{'Reached' if is_reached else 'NOT reached'}: {_GOALS[goal]}.")
+    print_headline(
+        console, "failed" if code else "passed", code, f"{document['device']['model']}, seed {document['seed']}"
+    )

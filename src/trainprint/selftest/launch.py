@@ -1,0 +1,54 @@
+"""The campaign's process, as seen from the command, which never imports torch."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainprint.engines.board import Board
+from trainprint.engines.launchers import environment
+from trainprint.engines.processes import Launch
+from trainprint.errors import EvidenceError
+from trainprint.fingerprint.plan import Plan
+from trainprint.settings import Settings
+
+ORDER, REFUSAL, TRIALS = "order", "refusal", "trials.jsonl"
+_LOG = "campaign.log"
+_POLL_SECONDS = 0.3
+_LONGEST_SILENCE_SECONDS = 900
+
+
+@contextmanager
+def campaign(models: Mapping[str, Settings], seed: int, faults: int, folder: Path) -> Iterator[Iterator[Any]]:
+    """Starts it at once, and gives its trials as they come."""
+    plan = Plan(str(folder), hash_seed=0, deterministic_algorithms=True, threads=1)
+    plan.save()
+    described = {name: settings.model_dump(mode="json") for name, settings in models.items()}
+    Board(folder).post(ORDER, {"models": described, "seed": seed, "faults": faults})
+    (folder / TRIALS).touch()
+    command = [sys.executable, "-P", "-m", "trainprint.selftest.campaign", str(folder)]
+    launch = Launch(command, folder, environment(plan, {}), log=_LOG, hold_stdin=True)
+    try:
+        yield _follow(launch, folder)
+    finally:
+        launch.stop()
+
+
+def _follow(launch: Launch, folder: Path) -> Iterator[Any]:
+    ending, rest, heard = None, "", time.monotonic()
+    with (folder / TRIALS).open() as file:
+        while ending is None:
+            ending = launch.wait(_POLL_SECONDS)
+            *lines, rest = (rest + file.read()).split("\n")
+            yield from map(json.loads, lines)
+            heard = time.monotonic() if lines else heard
+            if time.monotonic() - heard > _LONGEST_SILENCE_SECONDS:
+                raise EvidenceError(f"the campaign finished no training for {_LONGEST_SILENCE_SECONDS} s")
+    if Board(folder).has(REFUSAL):
+        raise EvidenceError(Board(folder).read(REFUSAL))
+    if ending.error:
+        log = (folder / _LOG).read_text(errors="replace")[-2000:]
+        raise EvidenceError(f"the campaign {ending.error}. The end of its log:\n{log}")
