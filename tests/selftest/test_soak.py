@@ -1,4 +1,4 @@
-"""`duration`, through the command line, with real processes."""
+"""`duration`, with real processes."""
 
 import math
 import os
@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from tests.support import Cli
 from trainprint.checks import soak
+from trainprint.checks.case import Policy
 from trainprint.checks.fault_rate import rate
 from trainprint.errors import UsageError
 from trainprint.flows.configure import configure
 from trainprint.store.store import Store
+from trainprint.tasks import soaking
 
 JOB = ("workload=lstm", "steps=3", "orchestrator=none")
 # A bad machine: in one training of a process, a bit flips, or the process dies. No setting tells of it.
@@ -49,11 +51,16 @@ def first(tmp_path_factory):
 
 
 @pytest.fixture
-def soaked(first, tmp_path, monkeypatch):
-    """Soaks by a clock that only repeats move, so that their number does not depend on the machine's load."""
-    cli, take, taken = first.copy_to(tmp_path / "store"), soak.Soak._take, []
+def baselined(first, tmp_path):
+    return first.copy_to(tmp_path / "store")
 
-    def run(repeats, *, trouble=None, interrupted_after=None):
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """On it a repeat takes a minute and all else no time, so that their number does not depend on the load."""
+    take, taken = soak.Soak._take, []
+
+    def prepare(*, trouble=None, interrupted_after=None):
         def counted(self, execution):
             if len(taken) == interrupted_after:
                 raise KeyboardInterrupt
@@ -66,13 +73,19 @@ def soaked(first, tmp_path, monkeypatch):
             (tmp_path / "sitecustomize.py").write_text(BAD_MACHINE)
             monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
             monkeypatch.setenv("TROUBLE", trouble)
-        return cli("run", *JOB, f"duration={repeats}m"), Store(cli.store)
 
-    return run
+    return prepare
 
 
-def test_one_bad_repeat_among_many_is_corrupt_and_alone_is_kept(soaked):
-    result, store = soaked(19, trouble="flip")
+def soak_after_the_baseline(store, duration):
+    settings = configure([*JOB, f"duration={duration}"])
+    policy = Policy(settings.baseline, settings.check, settings.expectations)
+    return soaking.soak(store, settings, None, policy, store.check(store.ids("checks")[0]))
+
+
+def test_one_bad_repeat_among_many_is_corrupt_and_alone_is_kept(baselined, machine):
+    machine(trouble="flip")
+    result, store = baselined("run", *JOB, "duration=19m"), Store(baselined.store)
     check, counts = result.json, result.json["soak"]
     assert (result.code, check["verdict"], check["recurrence"]) == (1, "corrupt", "transient")
     assert [check["divergence"][name] for name in ("step", "kind", "index", "bit")] == [2, "gradient", [5, 7], 3]
@@ -83,18 +96,20 @@ def test_one_bad_repeat_among_many_is_corrupt_and_alone_is_kept(soaked):
     assert (len(store.ids("runs")), len(store.ids("checks"))) == (3, 2)
 
 
-def test_a_crash_among_clean_repeats_is_no_pass_and_the_soak_goes_on(soaked):
-    result, _ = soaked(4, trouble="crash")
-    assert (result.code, result.json["verdict"]) == (3, "inconclusive")
-    assert [result.json["soak"][name] for name in ("runs", "differed", "unfinished")] == [4, 0, 1]
+def test_a_crash_among_clean_repeats_is_no_pass_and_the_soak_goes_on(baselined, machine):
+    machine(trouble="crash")
+    check = soak_after_the_baseline(Store(baselined.store), "4m")
+    assert (check.exit_code, check.verdict) == (3, "inconclusive")
+    assert [check.soak[name] for name in ("runs", "differed", "unfinished")] == [3, 0, 1]
 
 
-def test_an_interrupted_soak_says_and_stores_what_it_saw(soaked):
-    result, store = soaked(30, interrupted_after=3)
-    assert result.code == 130
-    assert "stopped early: 0 of 4 runs differed" in result.err
+def test_an_interrupted_soak_says_and_stores_what_it_saw(baselined, machine, capsys):
+    machine(interrupted_after=3)
+    with pytest.raises(KeyboardInterrupt):
+        soak_after_the_baseline(store := Store(baselined.store), "30m")
+    assert "stopped early: 0 of 3 runs differed" in capsys.readouterr().err
     check = store.check(store.ids("checks")[-1])
-    assert (check.verdict, check.soak["runs"]) == ("inconclusive", 4)
+    assert (check.verdict, check.soak["runs"]) == ("inconclusive", 3)
 
 
 def test_a_clean_soak_of_a_script_passes_with_a_bound(cli, tmp_path):
