@@ -64,8 +64,8 @@ def fill(store: Store, model: Run, nodes: int) -> list[str]:
     return bad
 
 
-def check(store: Store, bad: list[str]) -> tuple[float, float]:
-    """Seconds, and peak megabytes. Each check is the store's first, and finds its baseline by a vote."""
+def check(store: Store, bad: list[str]) -> tuple[float, float, float]:
+    """Seconds, peak megabytes, CPU seconds. Each check is the store's first, and finds its baseline by a vote."""
     for folder in ("fleets", "baselines"):
         shutil.rmtree(store.full_path(folder), ignore_errors=True)
     with tempfile.TemporaryFile() as out:
@@ -75,21 +75,22 @@ def check(store: Store, bad: list[str]) -> tuple[float, float]:
         seconds = time.perf_counter() - started
         out.seek(0)
         assert json.load(out)["drain"] == bad
-    return seconds, usage.ru_maxrss / 1024
+    return seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         seed = Store(f"{folder}/seed")
         model, before = record(seed), size_of(seed)
+        stores = {nodes: Store(shutil.copytree(seed.location, f"{folder}/{nodes}")) for nodes in SIZES}
         record(seed)
         print(f"a matching run adds {(size_of(seed) - before) / 1000:.1f} KB to the store")
-        stores = {nodes: Store(shutil.copytree(seed.location, f"{folder}/{nodes}")) for nodes in SIZES}
         bad = {nodes: fill(store, model, nodes) for nodes, store in stores.items()}
         rounds = [{nodes: check(store, bad[nodes]) for nodes, store in stores.items()} for _ in range(ROUNDS)]
     seconds = {nodes: [each[nodes][0] for each in rounds] for nodes in SIZES}
     for nodes in SIZES:
         print(f"{nodes:,} nodes: {spread(seconds[nodes])} s, at most {max(each[nodes][1] for each in rounds):.0f} MB")
+        print(f"  in CPU seconds: {spread([each[nodes][2] for each in rounds])}")
     print(f"ten times the nodes take {ratio(seconds[SIZES[1]], seconds[SIZES[0]])} times as long")
 
 

@@ -12,8 +12,10 @@ from uuid import UUID
 from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter, WorkQueueFilter
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.settings import PREFECT_WORKER_QUERY_SECONDS, temporary_settings
+from prefect.states import Crashed
 
 from trainprint.errors import EvidenceError
 
@@ -80,10 +82,23 @@ def work(node: str | None, started: Callable[[], None], has_ended: Callable[[], 
     """Serves the node's queue, with None the server's own, until a signal or `has_ended`."""
     with client() as api:
         ensure_pool(api, NODE_POOL if node else CONTROL_POOL)
+        _close_abandoned_runs(api, node)
     os.environ["TRAINPRINT_PYTHON"] = sys.executable
     seconds = float(os.environ.get("PREFECT_WORKER_QUERY_SECONDS") or _POLL_SECONDS)
     with temporary_settings({PREFECT_WORKER_QUERY_SECONDS: seconds}):
         asyncio.run(_work(node, started, has_ended))
+
+
+def _close_abandoned_runs(api: SyncPrefectClient, node: str | None) -> None:
+    """What the queue's last worker was running when it stopped would stay Running for ever."""
+    for run in api.read_flow_runs(
+        flow_run_filter=FlowRunFilter.model_validate(
+            {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}
+        ),
+        work_pool_filter=WorkPoolFilter.model_validate({"name": {"any_": [NODE_POOL if node else CONTROL_POOL]}}),
+        work_queue_filter=WorkQueueFilter.model_validate({"name": {"any_": [queue_of(node)]}}) if node else None,
+    ):
+        api.set_flow_run_state(run.id, Crashed(message="Its worker stopped before it was done."), force=True)
 
 
 async def _work(node: str | None, started: Callable[[], None], has_ended: Callable[[], bool]) -> None:

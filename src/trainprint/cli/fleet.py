@@ -132,13 +132,19 @@ def _write(target: str, text: str) -> None:
     return None
 
 
+def _short(text: str) -> str | None:
+    return text[:40] + "..." * (len(text) > 40) or None
+
+
 def _draw(checks: Sequence["Check"], screen: "Console") -> None:
     from trainprint.fleet.outputs import findings, fleet_exit_code, fleet_verdict, summary
     from trainprint.report.text import headline
 
     found = findings(checks)
     shown = found[:_MOST_FINDINGS]
-    rows = [(each.subject, each.example.name[:40] or None, headline(each.example), each.example.next) for each in shown]
+    rows = [
+        (_short(each.subject), _short(each.example.name), headline(each.example), each.example.next) for each in shown
+    ]
     print_table(screen, ["nodes", "workload", "verdict", "next"], rows)
     if len(found) > len(shown):
         print_line(screen, f"... and {len(found) - len(shown):,} more rows, which --json has.")
