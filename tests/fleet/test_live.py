@@ -66,12 +66,19 @@ class Site:
 
     def post(self, path, body=None, **options):
         url, options = f"{self.variables['PREFECT_API_URL']}/{path}", {"auth": ("me", PASSWORD)} | options
-        return httpx.post(url, json=body or {}, trust_env=False, timeout=120, **options)
+        # The server answers 503 while SQLite is busy, and Prefect's own client tries again too.
+        for _ in range(60):
+            response = httpx.post(url, json=body or {}, trust_env=False, timeout=120, **options)
+            if response.status_code != 503:
+                break
+            time.sleep(1)
+        return response
 
     def read(self, kind, **filters):
         return self.post(f"{kind}/filter", filters).json()
 
     def finished(self, created):
+        assert created.is_success, created.text
         own = {"id": {"any_": [created.json()["id"]]}, "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
         return eventually(lambda: self.read("flow_runs", flow_runs=own))[0]
 
