@@ -3,6 +3,8 @@
 import math
 import os
 import sys
+from contextlib import closing, contextmanager
+from itertools import count
 
 import pytest
 from hypothesis import given
@@ -12,6 +14,7 @@ from tests.support import Cli
 from trainprint.checks import soak
 from trainprint.checks.case import Policy
 from trainprint.checks.fault_rate import rate
+from trainprint.engines import repeats
 from trainprint.errors import UsageError
 from trainprint.flows.configure import configure
 from trainprint.store.store import Store
@@ -118,6 +121,23 @@ def test_a_clean_soak_of_a_script_passes_with_a_bound(cli, tmp_path):
     assert (result.code, result.json["verdict"], result.json["soak"]["kept"]) == (0, "baselined", [])
     assert result.json["soak"]["per_run"] == {"rate": 0, "low": 0, "high": pytest.approx(1 - math.sqrt(0.05))}
     assert "faults are under 0.78 a run" in result.json["reason"]
+
+
+def test_the_next_execution_loads_while_one_trains_and_none_is_left(monkeypatch):
+    alive, numbers = [], count()
+
+    @contextmanager
+    def execution(*_, **__):
+        alive.append(number := next(numbers))
+        try:
+            yield number
+        finally:
+            alive.remove(number)
+
+    monkeypatch.setattr(repeats, "Execution", execution)
+    with closing(repeats.repeats(configure([*JOB, "engine=ddp", "engine.ranks=2"]), "run")) as each:
+        assert [(next(each), list(alive)) for _ in range(3)] == [(0, [0, 1]), (1, [1, 2]), (2, [2, 3])]
+    assert not alive
 
 
 def test_a_duration_is_read_and_is_no_part_of_the_workload():
