@@ -7,6 +7,7 @@ from trainprint.checks.case import Policy
 from trainprint.fleet import judgement
 from trainprint.fleet.judgement import Judgement, Round
 from trainprint.fleet.records import add_fleet
+from trainprint.report.pages import with_fleet_page
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 from trainprint.tasks.task import in_flow, task
@@ -32,6 +33,7 @@ def judge_and_report(
 
 
 def _report(store: Store, checks: list[Check]) -> list[Check]:
+    checks = with_fleet_page(store, checks)
     add_fleet(store, checks)
     if in_flow():
         from trainprint.tasks.artifacts import publish_fleet

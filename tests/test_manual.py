@@ -54,7 +54,7 @@ def test_the_examples_run(name, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_parses_and_every_link_leads_somewhere(page):
-    for line in shell_lines(page):
+    for line in [*shell_lines(page), *re.findall(r"^    (.*trainprint [a-z].*)", page.read_text(), re.MULTILINE)]:
         words = shlex.split(re.split(r" -- | [|>&]", line)[0], comments=True)
         if "trainprint" in words:
             _, rest = build_parser().parse_known_args(words[words.index("trainprint") + 1 :])

@@ -1,11 +1,11 @@
 """The settings of one job, validated. conf/config.yaml has their defaults, and docs/settings.md their meaning."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from trainprint.durations import seconds_in
 from trainprint.engine_settings import EngineSettings
 
 Count = Annotated[int, Field(ge=1, le=10**9, strict=True)]
@@ -13,7 +13,6 @@ Position = Annotated[int, Field(ge=0, le=2**62, strict=True)]
 Fraction = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Label = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f\x7f]*$")]
 TensorKind = Literal["input", "activation", "loss", "local_gradient", "gradient", "weight", "buffer", "optimizer"]
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST_SOAK_DAYS = 30
 
 
@@ -126,9 +125,8 @@ class Settings(Section):
     def _read_duration(cls, value: Any) -> float | None:
         if value is None:
             return None
-        parts = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd]?)", str(value))
-        seconds = float(parts[1]) * _SECONDS_IN[parts[2]] if parts else 0
-        if not 0.001 <= seconds <= _LONGEST_SOAK_DAYS * _SECONDS_IN["d"]:
+        seconds = seconds_in(str(value), most_days=_LONGEST_SOAK_DAYS)
+        if seconds is None or seconds < 0.001:
             raise ValueError(f"duration={value} is not a time such as 90s, 30m or 2h, of {_LONGEST_SOAK_DAYS}d at most")
         return seconds
 

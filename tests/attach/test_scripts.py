@@ -58,6 +58,15 @@ def test_ranks_under_torchrun_keep_their_bits_and_a_fault_is_blamed_on_its_rank(
     assert (found["step"], found["rank"], found["kind"], found["bit"]) == (2, 1, "local_gradient", 22)
 
 
+def test_a_resume_that_forgets_the_generator_is_named_as_such(cli, tmp_path):
+    script = ("--", sys.executable, SCRIPTS / "resuming.py")
+    unbroken = cli("record", "orchestrator=none", *script, "save", tmp_path / "saved.pt").json["run"]
+    cli("record", "orchestrator=none", "first_step=51", *script, "resume", tmp_path / "saved.pt")
+    result = cli("compare", unbroken, "latest").json
+    assert (result["origin"], result["divergence"]["step"], result["divergence"]["tensor"]) == ("generator", 51, "1")
+    assert "weights agree, but the generator state does not" in result["reason"]
+
+
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """A user's folder, with a baseline of `python -m train`."""

@@ -21,8 +21,6 @@ for step in range(1, 5):
     batch = torch.randn(12, 8)
     if "numpy" in bugs:
         batch += torch.from_numpy(np.random.rand(12, 8) + np.random.default_rng().random((12, 8))).float()
-    if "clock" in bugs:
-        batch += time.time_ns() % 1000003 / 1000003
     if "race" in bugs:
         picked = table[rows]
         batch = batch + (picked * scales).mean(0)

@@ -17,7 +17,21 @@ from trainprint.errors import TrainprintError, UsageError
 from trainprint.offline import switch_off_telemetry
 
 # Each has `register(commands)`, and imports what is slow only inside its handlers, which keeps --help quick.
-_COMMAND_MODULES: list[str] = ["run", "check", "diagnose", "selftest", "runs", "baseline", "fleet", "server", "schedule", "report", "transfer", "upkeep", "result"]
+_COMMAND_MODULES: list[str] = [
+    "run",
+    "check",
+    "diagnose",
+    "selftest",
+    "runs",
+    "baseline",
+    "fleet",
+    "server",
+    "schedule",
+    "report",
+    "transfer",
+    "upkeep",
+    "result",
+]
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 

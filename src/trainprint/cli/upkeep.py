@@ -1,7 +1,6 @@
 """`trainprint prune` and `trainprint verify`."""
 
 import argparse
-import re
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -10,12 +9,10 @@ from typing import TYPE_CHECKING
 
 from trainprint.cli.output import Commands, add_command, console, emit
 from trainprint.cli.tables import counted, print_line
+from trainprint.durations import seconds_in
 
 if TYPE_CHECKING:
     from rich.console import Console
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_OLDEST = timedelta(days=36500)
 
 
 def register(commands: Commands) -> None:
@@ -26,10 +23,10 @@ def register(commands: Commands) -> None:
 
 
 def _age(text: str) -> timedelta:
-    match = re.fullmatch(r"([0-9]{1,8})([smhdw])", text)
-    if not match or (age := timedelta(**{_UNITS[match[2]]: int(match[1])})) > _OLDEST:
+    # With no unit, 30 would mean seconds to us and days to the user.
+    if not text[-1:].isalpha() or (seconds := seconds_in(text, most_days=36_500)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not an age such as 90m, 12h, 30d or 8w, of up to 100 years")
-    return age
+    return timedelta(seconds=seconds)
 
 
 def _prune(args: argparse.Namespace) -> int:

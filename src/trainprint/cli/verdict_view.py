@@ -19,7 +19,9 @@ _SPREAD_ROWS = 8
 
 
 def print_headline(console: "Console", word: str, exit_code: int, subject: str = "") -> None:
-    console.print(word.upper(), style={0: "bold green", 1: "bold red"}.get(exit_code, "bold yellow"), end="  " * bool(subject))
+    console.print(
+        word.upper(), style={0: "bold green", 1: "bold red"}.get(exit_code, "bold yellow"), end="  " * bool(subject)
+    )
     print_line(console, subject)
 
 

@@ -1,6 +1,5 @@
 """The settings of fleets, schedules and alerts, which are no part of a job."""
 
-import re
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Annotated, Any, Self, TypeVar
@@ -8,19 +7,17 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
+from trainprint.durations import seconds_in
 from trainprint.errors import UsageError, did_you_mean
 from trainprint.settings import Section, Settings
 
 S = TypeVar("S", bound=Section)
 JOB_DEFAULTS = ("check.max_slowdown=0.10",)
 """Overrides that fleets and schedules start from."""
-_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_LONGEST = timedelta(days=3650)
 
 
 def duration(text: str) -> timedelta:
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([smhdw]?)", text)
-    if not found or not 0 < (seconds := float(found[1]) * _UNIT_SECONDS[found[2]]) <= _LONGEST.total_seconds():
+    if not (seconds := seconds_in(text, most_days=3650)):
         raise ValueError("it is not a time such as 90s, 30m, 24h or 7d, of up to ten years")
     return timedelta(seconds=seconds)
 

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -110,7 +111,7 @@ def fleet_chart_svg(checks: Sequence[Check]) -> str:
 
 def history_chart_svg(checks: Sequence[Check]) -> str:
     """One workload's verdicts over time, each at its throughput."""
-    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+    dates: Any = import_module("matplotlib.dates")
 
     has_throughput = any(check.metrics.get("throughput") for check in checks)
     metric, label = (
@@ -121,8 +122,8 @@ def history_chart_svg(checks: Sequence[Check]) -> str:
         times = [check.checked for check in checks]
         axes.plot(times, [check.metrics.get(metric) or np.nan for check in checks], color=GREY, linewidth=0.8, zorder=0)
         _scatter_by_verdict(axes, checks, times, metric)
-        axes.xaxis.set_major_locator(locator := AutoDateLocator())
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+        axes.xaxis.set_major_locator(locator := dates.AutoDateLocator())
+        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
         axes.set(ylabel=label, xlabel="UTC")
         return _svg(figure)
 

@@ -29,9 +29,13 @@ _MOST_CHARTS = 12
 
 def with_page(store: Store, check: Check) -> Check:
     """Stores the verdict's page, and gives the check that names it."""
-    path = f"reports/{check.check}.html"
-    store.files.create(path, check_page(store, check).encode())
-    return replace(check, report=store.full_path(path))
+    return replace(check, report=_stored(store, check.check, check_page(store, check)))
+
+
+def with_fleet_page(store: Store, checks: Sequence[Check]) -> list[Check]:
+    """One page for all the rows of a judgement."""
+    path = _stored(store, checks[0].check, fleet_page(checks))
+    return [replace(check, report=path) for check in checks]
 
 
 def check_page(store: Store, check: Check) -> str:
@@ -156,6 +160,11 @@ def _evidence(
         "divergence": divergence,
         "charts": {name: Markup(svg) for name, svg in drawn.items()},
     }
+
+
+def _stored(store: Store, check_id: str, page: str) -> str:
+    store.files.create(path := f"reports/{check_id}.html", page.encode())
+    return store.full_path(path)
 
 
 def _readable(store: Store, run_id: str | None) -> Run | None:
