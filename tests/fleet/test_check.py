@@ -236,6 +236,7 @@ def test_the_outputs_agree_and_keep_names_as_text(store, tmp_path):
         (["fleet", "check", "--junit", "-", "--drain", "-"], "only one"),
         (["fleet", "run", "node=a"], "--nodes"),
         (["fleet", "run", "dry_run=true"], "dry_run"),
+        (["fleet", "run", "duration=1m"], "duration"),
         (["fleet", "run", "--server", "http://me:pw@{unused}"], "must not hold a password"),
         (["worker", "node=a/b"], "cannot name a worker"),
         (["server", "--host", "0.0.0.0"], "needs an auth string"),

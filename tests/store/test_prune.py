@@ -45,6 +45,9 @@ def test_it_deletes_exactly_what_nothing_needs(store):
     doomed = {run_path(spent.run), run_path(twin.run), *shared_paths(spent), f"checks/{old_check.check}.parquet"}
     doomed |= belongings(store, spent.run) | belongings(store, dated_id(30), 30)
     doomed |= {plant(store, path, 30) for path in stale}
+    plant(store, "meetings/live/a.call", 30)
+    plant(store, "meetings/live/a.beat-9")
+    doomed.add(plant(store, "meetings/dead/a.call", 30))
     before = paths_in(store)
 
     planned = cli(store, "prune", "--older-than", "7d", "--dry-run", "--json").json

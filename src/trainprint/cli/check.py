@@ -3,10 +3,9 @@
 import argparse
 from functools import partial
 
-from trainprint.cli.jobs import add_overrides
+from trainprint.cli.jobs import add_overrides, read_policy
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.verdict_view import draw_check, draw_comparison
-from trainprint.errors import UsageError
 
 RUN_HELP = "an id, a prefix of one, 'latest' or 'NAME@latest'"
 
@@ -23,17 +22,10 @@ def register(commands: Commands) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from trainprint.checks.case import Policy
     from trainprint.flows.chains import check_chain
-    from trainprint.flows.configure import configure, key_of_override
     from trainprint.store.store import Store
 
-    settings = configure(args.overrides, config_dir=args.config_dir)
-    for key in map(key_of_override, args.overrides):
-        if key.split(".")[0] not in ("baseline", "check", "expectations", "orchestrator"):
-            raise UsageError(f"'{key}' cannot change a stored run. check takes baseline.*, check.* and expectations.")
-    store = Store(args.store)
-    policy = Policy(settings.baseline, settings.check, settings.expectations)
+    policy, store = read_policy(args), Store(args.store)
     check = check_chain(store, store.find_run(args.run).run, policy)
     emit(args, check.to_json(), partial(draw_check, check))
     return check.exit_code

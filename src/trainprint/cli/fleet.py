@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainprint.cli.jobs import add_job_arguments, add_overrides, print_settings, read_jobs
+from trainprint.cli.jobs import add_job_arguments, add_overrides, print_settings, read_jobs, read_policy
 from trainprint.cli.output import Commands, add_command, add_group, emit
 from trainprint.cli.server import add_server_argument
 from trainprint.cli.tables import cell, counted, print_line, print_table, warn
@@ -75,20 +75,12 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from trainprint.checks.case import Policy
     from trainprint.fleet.options import JOB_DEFAULTS, duration
-    from trainprint.flows.configure import configure, key_of_override
     from trainprint.store.store import Store
     from trainprint.tasks.fleet import judge_and_report
 
     options, nodes = _prepare(args)
-    settings = configure([*JOB_DEFAULTS, *args.overrides], config_dir=args.config_dir)
-    for key in map(key_of_override, args.overrides):
-        if key.split(".")[0] not in ("baseline", "check", "expectations", "orchestrator"):
-            raise UsageError(
-                f"'{key}' cannot change stored runs. This takes fleet.*, baseline.*, check.*, expectations."
-            )
-    policy = Policy(settings.baseline, settings.check, settings.expectations)
+    policy = read_policy(args, JOB_DEFAULTS)
     return _show(args, judge_and_report(Store(args.store), policy, duration(options.max_age), nodes))
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainprint.cli.output import print_json
+from trainprint.errors import UsageError
 
 if TYPE_CHECKING:
+    from trainprint.checks.case import Policy
     from trainprint.settings import Settings
 
 Jobs = list[tuple[list[str], "Settings"]]
@@ -46,6 +48,18 @@ def read_jobs(args: argparse.Namespace, defaults: Sequence[str] = ()) -> Jobs:
     given = set(map(key_of_override, own))
     overrides = [*(word for word in defaults if key_of_override(word) not in given), *own]
     return configure_sweep(overrides, script=args.script, config_dir=args.config_dir, sweep=args.multirun)
+
+
+def read_policy(args: argparse.Namespace, defaults: Sequence[str] = ()) -> "Policy":
+    """For judging runs that are already stored."""
+    from trainprint.checks.case import Policy
+    from trainprint.flows.configure import configure, key_of_override
+
+    settings = configure([*defaults, *args.overrides], config_dir=args.config_dir)
+    for key in map(key_of_override, args.overrides):
+        if key.split(".")[0] not in ("baseline", "check", "expectations", "orchestrator"):
+            raise UsageError(f"'{key}' cannot change stored runs. baseline.*, check.* and expectations judge them.")
+    return Policy(settings.baseline, settings.check, settings.expectations)
 
 
 def print_settings(args: argparse.Namespace, jobs: Jobs) -> int:

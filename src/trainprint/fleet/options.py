@@ -65,8 +65,8 @@ def require_fit_for_a_fleet(jobs: Sequence[tuple[list[str], Settings]], override
     for _, job in jobs:
         if (job.baseline, job.check, job.expectations) != (first.baseline, first.check, first.expectations):
             raise UsageError("a fleet is judged once, so baseline.*, check.* and expectations cannot be swept")
-        if job.dry_run or job.checkpoint.dir:
-            raise UsageError("a fleet takes neither dry_run nor checkpoint.dir. Use 'trainprint run' on one node.")
+        if job.dry_run or job.duration or job.checkpoint.dir:
+            raise UsageError("a fleet takes no dry_run, duration or checkpoint.dir. Use 'trainprint run' on one node.")
         if job.device == "all" and job.engine.ranks > 1:
             raise UsageError("device=all runs each GPU on its own, so it takes no engine.ranks")
 

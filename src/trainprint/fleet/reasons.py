@@ -59,6 +59,8 @@ def reason(
         case "either_node":
             assert baseline is not None
             return f"{difference} The baseline is {baseline.node}'s alone, so either may be at fault. Run a third node."
+        case "own_baseline" if baseline and not baseline.provisional:
+            return "This run is the baseline itself, so nothing was compared. Run the node again."
         case "own_baseline":
             return "The baseline is this node's own, and no other node bears it out. Run more nodes, or promote it."
         case "all_disagree":

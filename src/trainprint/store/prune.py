@@ -19,7 +19,8 @@ from trainprint.store.store import Store, run_path
 STALE_SECONDS = 24 * 3600
 """A draft, a claim or a file without its run is a dead writer's after this long."""
 _OF_ONE_RUN = ("logs", "operators", "imported")
-_FOLDERS = ("runs", "checks", "fleets", "baselines", "traces", "rng", "data", "reports", *_OF_ONE_RUN, claims.FOLDER)
+_RECORDS = ("runs", "checks", "fleets", "baselines")
+_FOLDERS = (*_RECORDS, "traces", "rng", "data", "reports", "meetings", *_OF_ONE_RUN, claims.FOLDER)
 _HASHED_FILE = re.compile(r"\w+/([0-9a-f]{64})\.parquet")
 _BATCH = 50
 
@@ -64,6 +65,7 @@ class _Pruner:
         for folder, entries in self._entries.items():
             leftovers = (each for each in entries.values() if folder == claims.FOLDER or each.path.endswith(".draft"))
             self._delete(each.path for each in leftovers if each.modified < stale)
+        self._delete(self._left_by_meetings(stale))
         self._delete(self._old_checks)
 
         self._delete_unclaimed({run: [run_path(run)] for run in old}, self._read_baselines_and_checks)
@@ -130,6 +132,12 @@ class _Pruner:
             if re.fullmatch(ID_PATTERN, run) and (run_path(run) in self._gone or entry.modified < stale):
                 found.setdefault(run, []).append(entry.path)
         return found
+
+    def _left_by_meetings(self, stale: float) -> list[str]:
+        """A job may run for weeks, but adds a file to its meeting every few seconds."""
+        entries = self._entries["meetings"].values()
+        alive = {entry.path.rpartition("/")[0] for entry in entries if entry.modified >= stale}
+        return [entry.path for entry in entries if entry.path.rpartition("/")[0] not in alive]
 
     def _is_spent_report(self, path: str) -> bool:
         ids = re.findall(ID_PATTERN, path)
