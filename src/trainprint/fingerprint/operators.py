@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -45,7 +46,8 @@ class OperatorTracer(TorchDispatchMode):
         self._queue = DigestQueue()
         self._rows: list[dict[str, Any]] = []
         self._forward_places: dict[int, tuple[str | None, str | None]] = {}
-        self._seen_by_optimizer: set[int] = set()
+        # By id, and weak, since a freed tensor's id passes to another.
+        self._seen_by_optimizer: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
     def step_begins(self, step: int) -> None:
         if step == self._options["step"] and self._pid is None:
@@ -95,7 +97,7 @@ class OperatorTracer(TorchDispatchMode):
         outputs = list(_tensors(roles.written(args, kwargs, result)))
         row["outputs"] = self._digest(outputs, sample=bool(self._options.get("sample")))
         if phase == "optimizer":
-            self._seen_by_optimizer.update(map(id, outputs))
+            self._seen_by_optimizer.update({id(tensor): tensor for tensor in outputs})
         if kept:
             kept.save(Path(self._recorder.plan.folder, "kept"), outputs, result)
         self._rows.append(row)
