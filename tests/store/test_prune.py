@@ -59,7 +59,7 @@ def test_it_deletes_exactly_what_nothing_needs(store):
     assert "Deleted 0 runs: 0 files" in cli(store, "prune", "--older-than", "7d").out
 
 
-@pytest.mark.parametrize("age", ["30", "-1d", "1.5d", "99999999w", ""])
+@pytest.mark.parametrize("age", ["30", "-1d", "1,5d", "99999999w", ""])
 def test_an_age_needs_a_unit(store, age):
     assert cli(store, "prune", f"--older-than={age}").code == 2
 
