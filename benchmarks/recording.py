@@ -71,15 +71,20 @@ def full(folder: str) -> None:
     """A step with norms is timed apart, and counts for one in twenty."""
     for name in FULL:
         training = build(name, "full")
+        recorder = recorder_of(training, folder, check_frequency=10**9)
         rivals = {
             "bare": partial(steps, training, 1),
-            "digests": partial(steps, training, 1, recorder_of(training, folder, check_frequency=10**9)),
+            "digests": partial(steps, training, 1, recorder),
             "norms": partial(steps, training, 1, recorder_of(training, folder, check_frequency=1)),
         }
-        seconds = interleaved(rivals, rounds=6)
+        seconds = interleaved(rivals, rounds=15)
         mixed = [a + (b - a) / CHECK_FREQUENCY for a, b in zip(seconds["digests"], seconds["norms"], strict=True)]
         bare = spread(seconds["bare"]).median
-        print(f"{name}, full ({bare:.2f} s a step): {ratio(mixed, seconds['bare'])} times", flush=True)
+        print(f"{name}, full ({bare:.2f} s a step): {ratio(mixed, seconds['bare'])} times")
+        # Page faults make these steps vary by more than recording costs, so the recorder's own clock is shown too.
+        recorder.close("incomplete")
+        share = recorder.summary.metrics["fingerprint_time_mean_ms"] / 1000 / bare
+        print(f"  inside the recorder: {share:.1%} of a bare step", flush=True)
 
 
 def hooks(folder: str) -> None:
@@ -112,7 +117,7 @@ def operators(folder: str) -> None:
             steps(training, 1)
 
     seconds = interleaved(
-        {"bare": partial(steps, training, 1), "trainprint": traced, "DebugMode": debug_mode}, rounds=5
+        {"bare": partial(steps, training, 1), "trainprint": traced, "DebugMode": debug_mode}, rounds=9
     )
     for name in ("trainprint", "DebugMode"):
         print(f"gpt2-small, full, every operator, {name}: {ratio(seconds[name], seconds['bare'])} times")
