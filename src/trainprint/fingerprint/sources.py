@@ -18,6 +18,8 @@ _INSTALL_SECONDS = 60
 # torch has a field of its own.
 _NOT_THE_USERS = ("torch", "trainprint", "sitecustomize")
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/", "/run/")
+_CACHE_NAMES = ("/torchinductor_", "/.triton/", "/matplotlib/fontlist-")
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Sources:
         is_system = path.startswith(self._not_data) and not path.startswith("/dev/shm/")
         # With a second to spare for a file server's clock.
         is_output = self._began <= _modified(path) <= time.time() + 1
-        return not (is_metadata or is_system or is_output)
+        return not (is_metadata or is_system or is_output or _is_tool_cache(path))
 
     def _package(self, top: str, paths: list[str]) -> str:
         """What pip installed, and whichever imported files were edited since."""
@@ -113,6 +115,13 @@ def hash_paths(paths: Iterable[Path]) -> str:
     """The content of files, and of every file in folders."""
     files = [file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]) if not file.is_dir()]
     return _combined(map(hash_file, files))
+
+
+def _is_tool_cache(path: str) -> bool:
+    """A warm cache is read and a cold one is not, so counting it would give one training two platforms."""
+    moved = (os.environ.get(name) for name in _CACHE_VARIABLES)
+    folders = tuple(f"{os.path.abspath(folder)}/" for folder in moved if folder)
+    return path.startswith(folders) or any(part in path for part in _CACHE_NAMES)
 
 
 def _combined(hashes: Iterable[str]) -> str:
