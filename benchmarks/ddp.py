@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 
 from benchmarks.ratios import ratio, spread
-from trainprint.checks.suites import checked_data
-from trainprint.engines.execution import Execution
+from trainprint.core.settings import Settings
+from trainprint.datasets.checks import checked_data
 from trainprint.flows.configure import configure
-from trainprint.settings import Settings
+from trainprint.launch.execution import Execution
 from trainprint.store import parquet
 from trainprint.store.store import Store
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.ratios import interleaved, ratio, spread
-from trainprint.fingerprint.digest import digest
-from trainprint.fingerprint.digest_queue import DigestQueue
+from trainprint.digests.queue import DigestQueue
+from trainprint.digests.tensors import digest
 
 LARGE_BYTES = 256 << 20
 SMALL_TENSORS = 2000

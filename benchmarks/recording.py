@@ -12,12 +12,12 @@ from torch.utils._debug_mode import DebugMode
 
 import trainprint
 from benchmarks.ratios import interleaved, ratio, spread
+from trainprint.core.plan import Plan
 from trainprint.datasets.prepare import DataRequest, prepare
-from trainprint.fingerprint.hooks import Hooks
-from trainprint.fingerprint.operators import trace_operators
-from trainprint.fingerprint.plan import Plan
-from trainprint.fingerprint.recorder import Recorder
 from trainprint.flows.configure import configure
+from trainprint.recorder.hooks import Hooks
+from trainprint.recorder.operators import trace_operators
+from trainprint.recorder.recorder import Recorder
 from trainprint.training.child import build_workload
 from trainprint.training.loop import Training
 from trainprint.training.parallelism import Parallelism

@@ -1,16 +1,16 @@
 """The chains, each written once. orchestrator.py runs one as a Prefect flow, or as it stands."""
 
-from trainprint.checks import suites
-from trainprint.checks.case import Policy
+from trainprint.core.errors import UsageError
+from trainprint.core.progress import announce
 from trainprint.datasets.cache import PreparedData
-from trainprint.engines.execution import Execution
-from trainprint.errors import UsageError
-from trainprint.report.progress import announce
+from trainprint.launch.execution import Execution
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
 from trainprint.tasks.checking import check_against_baseline, report
 from trainprint.tasks.soaking import soak
 from trainprint.tasks.training import prepare_data, store_fingerprints, train
+from trainprint.verdicts import suites
+from trainprint.verdicts.case import Policy
 
 
 def record_chain(execution: Execution, store: Store) -> Run:

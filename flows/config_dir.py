@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 _LARGEST_FILE = 1 << 20
 _MOST_NODES = 100_000

@@ -20,10 +20,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from trainprint.engine_settings import resolve_engine
-from trainprint.errors import UsageError, did_you_mean
+from trainprint.core.engine_settings import resolve_engine
+from trainprint.core.errors import UsageError, did_you_mean
+from trainprint.core.settings import Settings
 from trainprint.flows.config_dir import check_config_dir
-from trainprint.settings import Settings
 
 _MOST_JOBS = 10_000
 _LONGEST_OVERRIDE = 16_384

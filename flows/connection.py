@@ -3,7 +3,7 @@
 import os
 from urllib.parse import urlsplit
 
-from trainprint.errors import EvidenceError, UsageError
+from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.flows.server import AUTH, LOOPBACK, prepare_prefect
 
 DEFAULT_PORT = 4200

@@ -9,20 +9,20 @@ from prefect import State, flow
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.states import Completed, Failed
 
-from trainprint.checks.case import Policy
-from trainprint.errors import TrainprintError
+from trainprint.core.errors import TrainprintError
+from trainprint.core.progress import announce
+from trainprint.core.settings import Settings
 from trainprint.fleet.hostlist import fold
 from trainprint.fleet.judgement import Absence, Round
 from trainprint.fleet.options import FleetSettings, duration
 from trainprint.fleet.outputs import overview
 from trainprint.flows import pools
+from trainprint.flows.dispatch import Order, dispatch
 from trainprint.flows.node import RUNS_LABEL, record_on_node
-from trainprint.report.progress import announce
-from trainprint.settings import Settings
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store, run_path
-from trainprint.tasks.dispatch import Order, dispatch
 from trainprint.tasks.fleet import find_suspects, judge_and_report
+from trainprint.verdicts.case import Policy
 
 Jobs = Sequence[tuple[list[str], Settings]]
 

@@ -7,9 +7,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from trainprint.core.settings import Settings
 from trainprint.fleet.options import JOB_DEFAULTS
 from trainprint.flows.configure import configure_sweep, key_of_override
-from trainprint.settings import Settings
 
 _TYPED = {"workload": str, "size": str, "precision": str, "steps": int, "batch_size": int, "seed": int, "device": str}
 

@@ -8,13 +8,13 @@ from prefect import State, flow
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
-from trainprint.engines.execution import Execution
-from trainprint.errors import StoreError, TrainprintError
+from trainprint.core.errors import StoreError, TrainprintError
+from trainprint.core.settings import Settings
 from trainprint.fleet.devices import on_each_device, stand_aside
 from trainprint.flows import pools
 from trainprint.flows.chains import record_chain
 from trainprint.flows.orchestrator import outcome_in_words
-from trainprint.settings import Settings
+from trainprint.launch.execution import Execution
 from trainprint.store.records import Run
 from trainprint.store.store import Store
 

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
-from trainprint.engines.execution import Execution
-from trainprint.engines.party import Party, place_in_party
-from trainprint.errors import EvidenceError, TrainprintError
+from trainprint.core.errors import EvidenceError, TrainprintError
+from trainprint.core.imports import quick_imports
+from trainprint.core.settings import Settings
 from trainprint.flows.server import Server, health_problem, prepare_prefect
-from trainprint.imports import quick_imports
-from trainprint.settings import Settings
+from trainprint.launch.execution import Execution
+from trainprint.launch.multi_node import Party, place_in_party
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
 
@@ -91,7 +91,7 @@ class Orchestrator:
             return Completed(message=message) if passed else Failed(message=message)
 
         if verb == "run":
-            from trainprint.checks import suites
+            from trainprint.verdicts import suites
 
             suites.get_ready(settings.expectations)
         with _connected(self._server):

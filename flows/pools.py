@@ -17,7 +17,7 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.settings import PREFECT_WORKER_QUERY_SECONDS, temporary_settings
 from prefect.states import Crashed
 
-from trainprint.errors import EvidenceError
+from trainprint.core.errors import EvidenceError
 
 NODE_POOL = "trainprint-nodes"
 CONTROL_POOL = "trainprint-server"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from trainprint.errors import UsageError, did_you_mean
+from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.fleet.options import ScheduleSettings, validated
 from trainprint.flows.config_dir import check_config_dir
 

@@ -10,9 +10,8 @@ from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed, Failed
 
-from trainprint.checks.verdicts import worst
-from trainprint.engines.execution import Execution
-from trainprint.errors import TrainprintError
+from trainprint.core.errors import TrainprintError
+from trainprint.core.settings import Settings
 from trainprint.fleet.devices import on_each_device, stand_aside
 from trainprint.fleet.hostlist import read_nodes
 from trainprint.fleet.options import FleetSettings, require_fit_for_a_fleet
@@ -21,9 +20,10 @@ from trainprint.flows.chains import run_chain
 from trainprint.flows.fleet import fleet_chain, fleet_run_name, state_of
 from trainprint.flows.forms import JobForm
 from trainprint.flows.node import enter
-from trainprint.settings import Settings
+from trainprint.launch.execution import Execution
 from trainprint.store.store import Store
 from trainprint.tasks.events import emit_finished, emit_verdict
+from trainprint.verdicts.rules import worst
 
 
 @flow(name="trainprint-machine", persist_result=False)

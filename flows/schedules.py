@@ -15,7 +15,7 @@ from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 
 from trainprint import __version__
-from trainprint.errors import UsageError, did_you_mean
+from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.fleet.options import FleetSettings, ScheduleSettings, duration
 from trainprint.flows import alerts, pools
 from trainprint.flows.forms import JobForm

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from trainprint.errors import EvidenceError, UsageError
-from trainprint.offline import switch_off_telemetry
+from trainprint.core.errors import EvidenceError, UsageError
+from trainprint.core.offline import switch_off_telemetry
 
 AUTH = "PREFECT_API_AUTH_STRING"
 LOOPBACK = ("127.0.0.1", "localhost", "::1")

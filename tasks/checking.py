@@ -1,11 +1,11 @@
 """The tasks from a stored run to a reported verdict."""
 
-from trainprint.checks.case import Policy
-from trainprint.checks.judge import judge
 from trainprint.report.pages import with_page
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 from trainprint.tasks.task import in_flow, task
+from trainprint.verdicts.case import Policy
+from trainprint.verdicts.judge import judge
 
 
 @task

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-from trainprint.checks.case import Policy
 from trainprint.fleet import judgement
 from trainprint.fleet.judgement import Judgement, Round
-from trainprint.fleet.records import add_fleet
 from trainprint.report.pages import with_fleet_page
+from trainprint.store.fleets import add_fleet
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 from trainprint.tasks.task import in_flow, task
+from trainprint.verdicts.case import Policy
 
 
 def find_suspects(store: Store, policy: Policy, max_age: timedelta, nodes: Sequence[str], ordered: Round) -> list[str]:

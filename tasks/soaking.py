@@ -1,14 +1,14 @@
 """The task that soaks a device."""
 
-from trainprint.checks.case import Policy
-from trainprint.checks.soak import Soak
+from trainprint.core.progress import announce, progress_bar
+from trainprint.core.settings import Settings
 from trainprint.datasets.cache import PreparedData
+from trainprint.jobs.soak import Soak
 from trainprint.report.pages import with_page
-from trainprint.report.progress import announce, progress_bar
-from trainprint.settings import Settings
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 from trainprint.tasks.task import task
+from trainprint.verdicts.case import Policy
 
 
 @task

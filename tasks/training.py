@@ -1,10 +1,10 @@
 """The tasks from a data file to a stored run."""
 
-from trainprint.checks.suites import checked_data
+from trainprint.core.progress import progress_bar
+from trainprint.core.settings import Settings
 from trainprint.datasets.cache import PreparedData
-from trainprint.engines.execution import Execution
-from trainprint.report.progress import progress_bar
-from trainprint.settings import Settings
+from trainprint.datasets.checks import checked_data
+from trainprint.launch.execution import Execution
 from trainprint.store.store import Store
 from trainprint.tasks.task import task
 

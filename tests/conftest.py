@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import Cli
-from trainprint.offline import switch_off_telemetry
+from trainprint.core.offline import switch_off_telemetry
 
 switch_off_telemetry()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trainprint.errors import TrainprintError
+from trainprint.core.errors import TrainprintError
 
 if TYPE_CHECKING:
-    from trainprint.checks.comparison import compare
-    from trainprint.fingerprint.digest import digest
+    from trainprint.comparison.runs import compare
+    from trainprint.digests.tensors import digest
     from trainprint.metrics.collector import MetricCollector
     from trainprint.recording import record
 
@@ -17,8 +17,8 @@ __all__ = ["MetricCollector", "TrainprintError", "compare", "digest", "record"]
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
     "MetricCollector": "trainprint.metrics.collector",
-    "compare": "trainprint.checks.comparison",
-    "digest": "trainprint.fingerprint.digest",
+    "compare": "trainprint.comparison.runs",
+    "digest": "trainprint.digests.tensors",
     "record": "trainprint.recording",
 }
 

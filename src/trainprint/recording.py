@@ -14,13 +14,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprint.errors import UsageError, did_you_mean
-from trainprint.fingerprint.hooks import Hooks
-from trainprint.fingerprint.plan import KINDS, Plan
-from trainprint.fingerprint.platform import describe_optimizers
-from trainprint.fingerprint.recorder import Recorder
-from trainprint.fingerprint.sources import Sources
-from trainprint.store.intake import take_in
+from trainprint.core.errors import UsageError, did_you_mean
+from trainprint.core.plan import KINDS, Plan
+from trainprint.ingest.runs import take_in
+from trainprint.recorder.hooks import Hooks
+from trainprint.recorder.platform import describe_optimizers
+from trainprint.recorder.recorder import Recorder
+from trainprint.recorder.sources import Sources
 from trainprint.store.records import Run, new_id
 from trainprint.store.store import Store
 

@@ -46,6 +46,9 @@ hidden_size: 8
 num_layers: 1
 num_classes: 4
 seq_len: 4
+bidirectional: false
+sample_count: 16
+learning_rate: 0.01
 """
 WORKLOAD = ["--config-dir", "conf", "workload=own", "node=first"]
 
@@ -93,7 +96,7 @@ def use_everything():
     Path("conf/workload/own.yaml").write_text(OWN_WORKLOAD)
     printed = {
         "workload": train("run", *WORKLOAD),
-        "script": train("run", "name=script", "node=first", "--", "python", "train.py"),
+        "script": train("run", "name=script", "node=first", "--", sys.executable, "train.py"),
         "loop": command("check", record_own_loop()),
         "record": train("record", *WORKLOAD, "fault.step=2", "fault.bit=9"),
     }

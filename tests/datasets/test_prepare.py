@@ -6,9 +6,9 @@ from importlib.resources import files
 import pyarrow.parquet as pq
 import pytest
 
+from trainprint.core.errors import UsageError
 from trainprint.data.generate import generate
 from trainprint.datasets.prepare import DataRequest, content_hash, describe, prepare, source_key
-from trainprint.errors import UsageError
 
 CRITEO = {"label_slot": "click", "sparse_slots": list(range(1, 27)), "dense_slots": ["dense_feature:13"]}
 

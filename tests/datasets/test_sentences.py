@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainprint.core.errors import UsageError
 from trainprint.datasets import files
 from trainprint.datasets.prepare import DataRequest, content_hash, describe, prepare
 from trainprint.datasets.sentences import tokenize
-from trainprint.errors import UsageError
 
 ROWS = [("The cat sat, purring.", 1), ("Sat cat; the café", 0), ('"Stop" he said.', 1), ("It won't do", 0)]
 RECORDS = [{"idx": index, "Sentence": text, "label": label} for index, (text, label) in enumerate(ROWS)]

@@ -1,7 +1,7 @@
 import pytest
 
+from trainprint.core.errors import UsageError
 from trainprint.datasets.prepare import DataRequest, content_hash, prepare
-from trainprint.errors import UsageError
 
 LAYOUT = {"label_slot": "click", "sparse_slots": [1, "tags"], "dense_slots": ["price:2"]}
 CLEAN = "click:1 price:0.5 price:-2 1:7 tags:3 tags:4 other:x\nclick:0 tags:18446744073709551615\n"

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.store.making import add_run, cli, flip, paths_in, sealed_run, verdict_on
-from trainprint.fleet.records import fleet_ids, node_history, read_fleet
 from trainprint.store.baselines import all_baselines, promote
+from trainprint.store.fleets import fleet_ids, node_history, read_fleet
 from trainprint.store.store import Store
 
 

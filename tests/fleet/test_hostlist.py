@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.fleet.hostlist import expand, fold, read_nodes
 
 

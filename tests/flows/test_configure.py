@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from tests.support import ROOT
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.flows.configure import configure, configure_sweep
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from trainprint import MetricCollector
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.metrics import collector as collector_module
 
 

@@ -10,8 +10,8 @@ from playwright.sync_api import sync_playwright
 
 from tests.store.making import add_run
 from tests.support import SMALL, Cli, program
-from trainprint.fleet.records import add_fleet
 from trainprint.report import charts
+from trainprint.store.fleets import add_fleet
 from trainprint.store.records import Check, new_id
 from trainprint.store.store import Store
 

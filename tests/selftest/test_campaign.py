@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainprint.checks import divergence
-from trainprint.fingerprint.digest_value import Location
-from trainprint.fingerprint.recorder import Recorder
+from trainprint.comparison import first_difference as divergence
+from trainprint.digests.value import Location
 from trainprint.flows.configure import configure
+from trainprint.recorder.recorder import Recorder
 from trainprint.selftest import faults
 from trainprint.selftest.campaign import trials
 from trainprint.selftest.faults import Fault, draw_faults, overrides_of

@@ -11,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import Cli
-from trainprint.checks import soak
-from trainprint.checks.case import Policy
-from trainprint.checks.fault_rate import rate
-from trainprint.engines import repeats
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.flows.configure import configure
+from trainprint.jobs import soak
+from trainprint.jobs.fault_rate import rate
+from trainprint.launch import repeats
 from trainprint.store.store import Store
 from trainprint.tasks import soaking
+from trainprint.verdicts.case import Policy
 
 JOB = ("workload=lstm", "steps=3", "orchestrator=none")
 # A bad machine: in one training of a process, a bit flips, or the process dies. No setting tells of it.

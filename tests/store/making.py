@@ -9,14 +9,14 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
-from trainprint.checks.case import Policy
-from trainprint.checks.judge import judge
 from trainprint.cli.main import main
-from trainprint.fingerprint.digest_value import DIGEST_BYTES
-from trainprint.fingerprint.spool import Spool, Summary
-from trainprint.settings import BaselineSettings, CheckSettings, Expectations
-from trainprint.store.intake import take_in
+from trainprint.core.settings import BaselineSettings, CheckSettings, Expectations
+from trainprint.digests.value import DIGEST_BYTES
+from trainprint.ingest.runs import take_in
+from trainprint.recorder.spool import Spool, Summary
 from trainprint.store.records import Check, Run, id_floor, new_id
+from trainprint.verdicts.case import Policy
+from trainprint.verdicts.judge import judge
 
 POLICY = Policy(BaselineSettings(), CheckSettings(), Expectations())
 KEYS = [["activation", "fc", "float32", [2, 3]], ["loss", "", "float32", []], ["weight", "fc.weight", "float32", [3]]]

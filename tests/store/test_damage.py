@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.store.making import add_check, add_run, cli, flip, paths_in, verdict_on
-from trainprint.errors import DamagedFileError, UsageError
+from trainprint.core.errors import DamagedFileError, UsageError
 from trainprint.store import parquet
 from trainprint.store import store as store_module
 from trainprint.store.baselines import move_path, promote

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.store.making import cli
+from trainprint.core.settings import Settings
 from trainprint.diagnosis.replay import Replayer
-from trainprint.fleet.records import fleet_ids, read_clears, read_fleet
-from trainprint.settings import Settings
+from trainprint.store.fleets import fleet_ids, read_clears, read_fleet
 from trainprint.store.records import key_of
 from trainprint.store.store import Store
 from trainprint.store.traces import read_steps

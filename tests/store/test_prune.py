@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.store.making import add_check, add_run, cli, dated_id, flip, paths_in, sealed_run
-from trainprint.errors import DamagedFileError, StoreError
+from trainprint.core.errors import DamagedFileError, StoreError
+from trainprint.jobs.prune import prune
 from trainprint.store import claims
 from trainprint.store.baselines import Baselines, move_path, promote
-from trainprint.store.prune import prune
 from trainprint.store.store import run_path, shared_paths
 from trainprint.store.verify import verify_store
 

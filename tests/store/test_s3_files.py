@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.store.making import add_run, cli, paths_in
-from trainprint.errors import StoreError, UsageError
+from trainprint.core.errors import StoreError, UsageError
 from trainprint.store import s3_files
 from trainprint.store.store import Store, run_path
 

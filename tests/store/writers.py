@@ -12,9 +12,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tests.store.making import add_run, verdict_on
-from trainprint.errors import StoreError
+from trainprint.core.errors import StoreError
+from trainprint.jobs.prune import prune
 from trainprint.store.baselines import promote
-from trainprint.store.prune import prune
 from trainprint.store.store import Store
 
 NOBODY = 65534

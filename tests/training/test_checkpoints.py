@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.workloads.harness import Training, hash_state
-from trainprint.errors import StoreError, UsageError
+from trainprint.core.errors import StoreError, UsageError
 from trainprint.training.checkpoints import load_weights, resume, save_checkpoint
 
 

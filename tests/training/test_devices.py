@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainprint.errors import DeviceUnusableError, UsageError
+from trainprint.core.errors import DeviceUnusableError, UsageError
+from trainprint.recorder.platform import describe_device
 from trainprint.training import devices
-from trainprint.training.devices import describe_device, select_device
+from trainprint.training.devices import select_device
 
 NVIDIA_GPU, AMD_ACCELERATOR = ("0x10de", "0x030200"), ("0x1002", "0x120000")
 INTEL_GRAPHICS, AMD_GRAPHICS, NVIDIA_BRIDGE = ("0x8086", "0x030000"), ("0x1002", "0x030000"), ("0x10de", "0x060400")

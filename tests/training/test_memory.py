@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.workloads.harness import CPU, Training, build_workload
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.training import memory
 
 GIB = 2**30

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.workloads.harness import CPU, Training, hash_state
-from trainprint.errors import EvidenceError, UsageError
+from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.training.emulation import round_to_tf32
 from trainprint.training.precision import build_precision
 

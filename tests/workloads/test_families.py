@@ -10,7 +10,7 @@ import torch
 from pydantic import ValidationError
 
 from tests.workloads.harness import FAMILIES, Training, build_workload, hash_state
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 # The published checkpoints' counts. BERT's and GPT-2's are of the bare backbone; the others have an untied output
 # layer over the vocabulary, where ours have a classifier.

@@ -9,9 +9,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from trainprint.fingerprint.plan import JOB_VARIABLE, Plan
-from trainprint.fingerprint.sources import Sources
-from trainprint.training import determinism
+from trainprint.core.plan import JOB_VARIABLE, Plan
+from trainprint.recorder import determinism
+from trainprint.recorder.sources import Sources
 
 
 def attach() -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from trainprint.fingerprint.hooks import Hooks
-from trainprint.fingerprint.operators import trace_operators
-from trainprint.fingerprint.plan import Plan
-from trainprint.fingerprint.platform import describe_optimizers
-from trainprint.fingerprint.recorder import Recorder
-from trainprint.fingerprint.sources import Sources
+from trainprint.core.plan import Plan
+from trainprint.recorder.hooks import Hooks
+from trainprint.recorder.operators import trace_operators
+from trainprint.recorder.platform import describe_optimizers
+from trainprint.recorder.recorder import Recorder
+from trainprint.recorder.sources import Sources
 
 
 class ScriptRecording:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainprint.cli.output import Commands, add_command, add_group, emit
 from trainprint.cli.tables import print_line, print_table, warn, whole_number
-from trainprint.errors import StoreError, UsageError
+from trainprint.core.errors import StoreError, UsageError
 
 if TYPE_CHECKING:
     from rich.console import Console

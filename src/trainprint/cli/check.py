@@ -32,7 +32,7 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from trainprint.checks.comparison import compare
+    from trainprint.comparison.runs import compare
 
     comparison = compare(args.first, args.second, store=args.store)
     emit(args, comparison.to_json(), partial(draw_comparison, comparison))

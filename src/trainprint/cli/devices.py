@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from trainprint.cli.jobs import Jobs
-from trainprint.errors import DeviceUnusableError
+from trainprint.core.errors import DeviceUnusableError
 
 if TYPE_CHECKING:
-    from trainprint.settings import Settings
+    from trainprint.core.settings import Settings
     from trainprint.store.store import Store
 
 T = TypeVar("T")

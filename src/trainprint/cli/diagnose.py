@@ -13,7 +13,7 @@ from trainprint.cli.jobs import add_job_arguments, print_settings, read_jobs
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import print_line, print_table, whole_number
 from trainprint.cli.verdict_view import print_facts, print_headline, print_paragraph
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -12,7 +12,7 @@ from trainprint.cli.output import Commands, add_command, add_group, emit
 from trainprint.cli.server import add_server_argument
 from trainprint.cli.tables import cell, counted, print_line, print_table, warn
 from trainprint.cli.verdict_view import print_facts, print_headline, print_paragraph
-from trainprint.errors import StoreError, UsageError
+from trainprint.core.errors import StoreError, UsageError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -130,7 +130,7 @@ def _short(text: str) -> str | None:
 
 def _draw(checks: Sequence["Check"], screen: "Console") -> None:
     from trainprint.fleet.outputs import findings, fleet_exit_code, fleet_verdict, summary
-    from trainprint.report.text import headline
+    from trainprint.verdicts.advice import headline
 
     found = findings(checks)
     shown = found[:_MOST_FINDINGS]

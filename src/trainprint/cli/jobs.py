@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainprint.cli.output import print_json
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from trainprint.checks.case import Policy
-    from trainprint.settings import Settings
+    from trainprint.core.settings import Settings
+    from trainprint.verdicts.case import Policy
 
 Jobs = list[tuple[list[str], "Settings"]]
 
@@ -52,8 +52,8 @@ def read_jobs(args: argparse.Namespace, defaults: Sequence[str] = ()) -> Jobs:
 
 def read_policy(args: argparse.Namespace, defaults: Sequence[str] = ()) -> "Policy":
     """For judging runs that are already stored."""
-    from trainprint.checks.case import Policy
     from trainprint.flows.configure import configure, key_of_override
+    from trainprint.verdicts.case import Policy
 
     settings = configure([*defaults, *args.overrides], config_dir=args.config_dir)
     for key in map(key_of_override, args.overrides):

@@ -13,8 +13,8 @@ from typing import NoReturn
 
 from trainprint import __version__
 from trainprint.cli.output import print_json
-from trainprint.errors import TrainprintError, UsageError
-from trainprint.offline import switch_off_telemetry
+from trainprint.core.errors import TrainprintError, UsageError
+from trainprint.core.offline import switch_off_telemetry
 
 # Each has `register(commands)`, and imports what is slow only inside its handlers, which keeps --help quick.
 _COMMAND_MODULES: list[str] = [

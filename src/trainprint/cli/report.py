@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trainprint.cli.check import RUN_HELP
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import print_line, warn
-from trainprint.errors import StoreError, UsageError, did_you_mean
+from trainprint.core.errors import StoreError, UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from trainprint.store.store import Store
@@ -51,8 +51,8 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _runs_page(store: "Store", references: list[str], problems: list[StoreError]) -> str:
-    from trainprint.checks.alignment import Side
-    from trainprint.checks.comparison import compare_runs
+    from trainprint.comparison.alignment import Side
+    from trainprint.comparison.runs import compare_runs
     from trainprint.report import pages
     from trainprint.store.listing import checks_of
 
@@ -66,8 +66,8 @@ def _runs_page(store: "Store", references: list[str], problems: list[StoreError]
 
 
 def _fleet_page(store: "Store", reference: str) -> str:
-    from trainprint.fleet.records import fleet_ids, read_fleet
     from trainprint.report.pages import fleet_page
+    from trainprint.store.fleets import fleet_ids, read_fleet
 
     found = [each for each in fleet_ids(store) if reference == "latest" or each.startswith(reference)]
     if not found:
@@ -76,8 +76,8 @@ def _fleet_page(store: "Store", reference: str) -> str:
 
 
 def _history_page(store: "Store", node: str, problems: list[StoreError]) -> str:
-    from trainprint.fleet.records import node_history
     from trainprint.report.pages import history_page
+    from trainprint.store.fleets import node_history
     from trainprint.store.listing import readable
 
     alone = list(readable(store.check, store.ids("checks"), problems))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainprint.cli.output import Commands, add_command, add_group, print_json
-from trainprint.text import printable
+from trainprint.core.text import printable
 
 if TYPE_CHECKING:
     from trainprint.superbench.diagnosis import Judgement

@@ -11,13 +11,13 @@ from trainprint.cli.jobs import Jobs, add_job_arguments, print_settings, read_jo
 from trainprint.cli.output import Commands, add_command, console, emit
 from trainprint.cli.tables import counted, print_table
 from trainprint.cli.verdict_view import draw_check, draw_epochs, draw_log_end, draw_run, print_headline, print_paragraph
-from trainprint.errors import TrainprintError
+from trainprint.core.errors import TrainprintError
 
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from trainprint.core.settings import Settings
     from trainprint.flows.orchestrator import Orchestrator
-    from trainprint.settings import Settings
     from trainprint.store.store import Store
 
 Outcome = tuple[dict[str, Any], Callable[["Console"], None]]
@@ -94,8 +94,8 @@ def _record(orchestrator: "Orchestrator", store: "Store", settings: "Settings") 
 
 def _sweep(do_job: Callable[["Settings"], Outcome], jobs: Jobs, *, judged: bool) -> Outcome:
     """Every job runs, whatever becomes of those before it."""
-    from trainprint.checks.verdicts import worst
-    from trainprint.report.progress import announce
+    from trainprint.core.progress import announce
+    from trainprint.verdicts.rules import worst
 
     word, detail = ("verdict", "reason") if judged else ("status", "error")
     documents = []

@@ -11,7 +11,7 @@ from trainprint.cli.tables import print_fields, print_line, print_table, warn, w
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from trainprint.errors import StoreError
+    from trainprint.core.errors import StoreError
     from trainprint.store.records import Check, Run
 
 _LISTED = ("run", "name", "node", "started", "status", "last_step", "fingerprint", "rerun_of", "faulted", "dry")

@@ -9,7 +9,7 @@ from trainprint.cli.jobs import add_overrides
 from trainprint.cli.output import Commands, add_command, add_group, emit
 from trainprint.cli.server import add_listening_arguments, add_server_argument, read_webhook, serve
 from trainprint.cli.tables import print_line, print_table
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -97,7 +97,7 @@ def _apply(args: argparse.Namespace) -> int:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from trainprint.report.progress import announce
+    from trainprint.core.progress import announce
 
     plan = _plan(args)
     return serve(args, plan.node, lambda: announce(f"the schedule '{plan.name}' is {plan.apply()}"))

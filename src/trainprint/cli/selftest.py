@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import print_table, whole_number
 from trainprint.cli.verdict_view import print_headline, print_paragraph
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -46,9 +46,9 @@ def _scores(overrides: list[str], seed: int, faults: int) -> dict[str, Any]:
     import tempfile
     from pathlib import Path
 
+    from trainprint.core.progress import progress_bar
     from trainprint.flows.configure import configure
     from trainprint.flows.orchestrator import Orchestrator
-    from trainprint.report.progress import progress_bar
     from trainprint.selftest.faults import MODELS, overrides_of
     from trainprint.selftest.launch import campaign
     from trainprint.selftest.score import Score

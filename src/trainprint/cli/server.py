@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import print_line
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 _WEBHOOK = "TRAINPRINT_WEBHOOK"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from trainprint.text import printable
+from trainprint.core.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

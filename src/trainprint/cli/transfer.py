@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import counted, print_line
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from trainprint.cli.output import Commands, add_command, console, emit
 from trainprint.cli.tables import counted, print_line
-from trainprint.durations import seconds_in
+from trainprint.core.durations import seconds_in
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -32,7 +32,7 @@ def _age(text: str) -> timedelta:
 def _prune(args: argparse.Namespace) -> int:
     from rich.filesize import decimal
 
-    from trainprint.store.prune import prune
+    from trainprint.jobs.prune import prune
     from trainprint.store.store import Store
 
     pruned = prune(Store(args.store), datetime.now(UTC) - args.older_than, dry_run=args.dry_run)

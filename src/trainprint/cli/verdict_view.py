@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainprint.cli.tables import cell, print_line, print_table
-from trainprint.text import printable
+from trainprint.core.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from trainprint.checks.comparison import Comparison
+    from trainprint.comparison.runs import Comparison
     from trainprint.store.records import Check, Run
     from trainprint.store.store import Store
 
@@ -37,7 +37,7 @@ def print_facts(console: "Console", facts: Mapping[str, Any]) -> None:
 
 
 def draw_check(check: "Check", console: "Console") -> None:
-    from trainprint.report.text import ADVICE, headline
+    from trainprint.verdicts.advice import ADVICE, headline
 
     device = f" ({check.device['name']})" if check.device else ""
     print_headline(console, headline(check), check.exit_code, f"{cell(check.name)} on {check.node}{device}")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from trainprint.core.errors import DamagedFileError
+from trainprint.core.settings import Settings
 from trainprint.datasets.prepare import DataRequest, content_hash, prepare, source_key
-from trainprint.errors import DamagedFileError
-from trainprint.settings import Settings
 from trainprint.store import parquet
 from trainprint.store.store import Store, hashed_path
 

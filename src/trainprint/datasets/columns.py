@@ -6,9 +6,9 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import NamedTuple
 
+from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.datasets.files import quote
 from trainprint.datasets.grids import Grid, Row
-from trainprint.errors import UsageError, did_you_mean
 
 Column = str | int | None
 """A name, a position counted from 1, or None to have it found."""

@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 MAX_FILE_BYTES = 2**30
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from trainprint.core.errors import UsageError
 from trainprint.datasets.files import MAX_FILE_BYTES, bad_line, decode, read_bytes
-from trainprint.errors import UsageError
 
 MAX_COLUMNS = 1_000
 MAX_ROWS = 10_000_000

@@ -28,11 +28,11 @@ from typing import Any, Literal
 import pyarrow as pa
 from pydantic import BaseModel, Field, ValidationError
 
+from trainprint.core.errors import UsageError
 from trainprint.datasets.files import read_bytes
 from trainprint.datasets.prepared import column_values, describe
 from trainprint.datasets.sentences import prepare_sentences
 from trainprint.datasets.slots import SlotLayout, prepare_slots
-from trainprint.errors import UsageError
 
 __all__ = ["DataRequest", "content_hash", "describe", "prepare", "source_key"]
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from trainprint.core.errors import UsageError
 from trainprint.datasets.columns import Column, Example, find_examples
 from trainprint.datasets.files import quote
 from trainprint.datasets.grids import Grid, read_grid
 from trainprint.datasets.prepared import PADDING_ID, UNKNOWN_ID, Description, fixed_size_lists, with_description
-from trainprint.errors import UsageError
 
 MAX_CLASSES = 10_000
 MAX_TOKENS = 2**30

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
+from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.datasets.files import bad_line, decode, quote, read_bytes
 from trainprint.datasets.prepared import Description, fixed_size_lists, with_description
-from trainprint.errors import UsageError, did_you_mean
 
 MAX_IDS_PER_SLOT = 10_000
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from trainprint.checks.alignment import Side
-from trainprint.checks.comparison import Comparison, compare_runs
-from trainprint.checks.divergence import Divergence
+from trainprint.comparison.alignment import Side
+from trainprint.comparison.first_difference import Divergence
+from trainprint.comparison.runs import Comparison, compare_runs
+from trainprint.core.progress import announce
+from trainprint.core.settings import Settings
 from trainprint.diagnosis.repeat import train_and_store
-from trainprint.engines.execution import Execution
-from trainprint.report.progress import announce
-from trainprint.settings import Settings
+from trainprint.launch.execution import Execution
 from trainprint.store.records import Run
 from trainprint.store.store import Store
 

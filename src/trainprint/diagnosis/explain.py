@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainprint.checks.alignment import Side
-from trainprint.checks.comparison import compare_runs
-from trainprint.checks.divergence import Divergence, place_in_words
+from trainprint.comparison.alignment import Side
+from trainprint.comparison.first_difference import Divergence, place_in_words
+from trainprint.comparison.runs import compare_runs
+from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.diagnosis.replay import Operators, Replay, Replayer
 from trainprint.diagnosis.ulps import Distance, distance
-from trainprint.errors import EvidenceError, UsageError
 from trainprint.store.baselines import Baselines
 from trainprint.store.records import Run
 from trainprint.store.store import Store

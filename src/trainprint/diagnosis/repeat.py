@@ -1,8 +1,8 @@
 """One more execution of a job, outside any flow."""
 
-from trainprint.checks.suites import checked_data
-from trainprint.engines.execution import Execution
-from trainprint.report.progress import progress_bar
+from trainprint.core.progress import progress_bar
+from trainprint.datasets.checks import checked_data
+from trainprint.launch.execution import Execution
 from trainprint.store.records import Run
 from trainprint.store.store import Store
 

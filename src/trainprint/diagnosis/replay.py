@@ -8,16 +8,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from trainprint.checks.alignment import Side
-from trainprint.checks.comparison import compare_runs
-from trainprint.checks.divergence import Divergence, place_in_words
+from trainprint.comparison.alignment import Side
+from trainprint.comparison.first_difference import Divergence, place_in_words
+from trainprint.comparison.runs import compare_runs
+from trainprint.core.engine_settings import for_replay
+from trainprint.core.errors import EvidenceError, UsageError
+from trainprint.core.plan import NUMERIC_VARIABLES
+from trainprint.core.progress import announce
+from trainprint.core.settings import Settings
 from trainprint.diagnosis.repeat import train_and_store
-from trainprint.engine_settings import for_replay
-from trainprint.engines.execution import Execution
-from trainprint.errors import EvidenceError, UsageError
-from trainprint.fingerprint.plan import NUMERIC_VARIABLES
-from trainprint.report.progress import announce
-from trainprint.settings import Settings
+from trainprint.launch.execution import Execution
 from trainprint.store import parquet
 from trainprint.store.records import Run
 from trainprint.store.store import Store

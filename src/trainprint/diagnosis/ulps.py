@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainprint.fingerprint.digest_value import element_bytes
+from trainprint.digests.value import element_bytes
 
 
 @dataclass(frozen=True)

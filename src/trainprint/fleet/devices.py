@@ -7,8 +7,8 @@ import subprocess
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 
-from trainprint.errors import DamagedFileError, DeviceUnusableError, UsageError
-from trainprint.settings import Settings
+from trainprint.core.errors import DamagedFileError, DeviceUnusableError, UsageError
+from trainprint.core.settings import Settings
 from trainprint.store.records import Run, key_of, new_id
 from trainprint.store.store import Store
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from trainprint.errors import StoreError
+from trainprint.core.errors import StoreError
+from trainprint.core.progress import progress_bar
 from trainprint.fleet.memory import Memory
-from trainprint.fleet.records import fleet_ids
-from trainprint.report.progress import progress_bar
 from trainprint.store.baselines import move_numbers
+from trainprint.store.fleets import fleet_ids
 from trainprint.store.listing import readable_in_threads
 from trainprint.store.records import Run, id_floor, key_of
 from trainprint.store.store import Store

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from trainprint.checks.alignment import Side
-from trainprint.checks.case import Case, Policy
-from trainprint.checks.comparison import Comparison, compare_runs
-from trainprint.checks.speed import timed_steps
-from trainprint.errors import DamagedFileError
+from trainprint.comparison.alignment import Side
+from trainprint.comparison.runs import Comparison, compare_runs
+from trainprint.core.errors import DamagedFileError
 from trainprint.fleet.voting import QUORUM, Ballot, Difference, Ruling, Standard, slowest_among, vote
 from trainprint.store.baselines import Baselines, changes_between
 from trainprint.store.history import moves
 from trainprint.store.records import Baseline, Run, key_of
 from trainprint.store.store import Store
+from trainprint.verdicts.case import Case, Policy
+from trainprint.verdicts.speed import timed_steps
 
 
 class Group:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 MOST_NODES = 100_000
 _LARGEST_FILE = 1 << 24

@@ -6,12 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from trainprint.checks import suites
-from trainprint.checks.case import Policy
-from trainprint.checks.comparison import Comparison
-from trainprint.checks.replicas import examine_split
-from trainprint.checks.verdicts import VERDICTS, exit_code, next_action
-from trainprint.errors import StoreError
+from trainprint.comparison.runs import Comparison
+from trainprint.core.errors import StoreError
 from trainprint.fleet.evidence import Slot, gather, slot_of
 from trainprint.fleet.group import Group
 from trainprint.fleet.memory import remember
@@ -21,6 +17,10 @@ from trainprint.store.baselines import changes_between
 from trainprint.store.listing import readable
 from trainprint.store.records import Check, Run, key_of, new_id
 from trainprint.store.store import Store
+from trainprint.verdicts import suites
+from trainprint.verdicts.case import Policy
+from trainprint.verdicts.replicas import examine_split
+from trainprint.verdicts.rules import VERDICTS, exit_code, next_action
 
 _STANDS = "This stands until 'trainprint fleet clear'."
 _ALONE = "No other node ran this workload on this platform."

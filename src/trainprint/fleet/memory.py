@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 
 import pyarrow.compute as pc
 
-from trainprint.errors import StoreError, UsageError, did_you_mean
+from trainprint.core.errors import StoreError, UsageError, did_you_mean
 from trainprint.fleet.devices import forget_devices
-from trainprint.fleet.records import Clear, add_clear, fleet_ids, fleet_table, read_clears, read_fleet
+from trainprint.store.fleets import Clear, add_clear, fleet_ids, fleet_table, read_clears, read_fleet
 from trainprint.store.listing import readable, readable_in_threads
 from trainprint.store.records import Check, new_id
 from trainprint.store.store import Store

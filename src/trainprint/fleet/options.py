@@ -7,9 +7,9 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from trainprint.durations import seconds_in
-from trainprint.errors import UsageError, did_you_mean
-from trainprint.settings import Section, Settings
+from trainprint.core.durations import seconds_in
+from trainprint.core.errors import UsageError, did_you_mean
+from trainprint.core.settings import Section, Settings
 
 S = TypeVar("S", bound=Section)
 JOB_DEFAULTS = ("check.max_slowdown=0.10",)

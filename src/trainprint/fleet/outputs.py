@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree import ElementTree
 
-from trainprint.checks.verdicts import VERDICTS, worst
+from trainprint.core.text import printable
 from trainprint.fleet.hostlist import fold
-from trainprint.report.text import headline
 from trainprint.store.records import Check
-from trainprint.text import printable
+from trainprint.verdicts.advice import headline
+from trainprint.verdicts.rules import VERDICTS, worst
 
 _LONGEST_LIST = 200
 

@@ -2,13 +2,13 @@
 
 import statistics
 
-from trainprint.checks.comparison import Comparison
-from trainprint.checks.reasons import RECURRENCES, changes_in_words, size_in_words
-from trainprint.checks.speed import timed_steps
-from trainprint.errors import DamagedFileError
+from trainprint.comparison.runs import Comparison
+from trainprint.core.errors import DamagedFileError
 from trainprint.fleet.group import Group
 from trainprint.fleet.voting import QUORUM, Ruling
 from trainprint.store.records import Run
+from trainprint.verdicts.reasons import RECURRENCES, changes_in_words, size_in_words
+from trainprint.verdicts.speed import timed_steps
 
 COMPARED = ("corrupt", "differs", "drift", "allowed_drift", "baseline_suspect", "either_node", "damaged", "unfinished")
 """The rules whose words need the comparison with the run that they name."""

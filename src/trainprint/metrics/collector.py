@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.metrics.meters import DeviceTimer, peak_device_memory, peak_host_memory
 from trainprint.metrics.summary import summarize_times
 

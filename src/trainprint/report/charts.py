@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trainprint.imports import quick_imports
+from trainprint.core.imports import quick_imports
+from trainprint.core.text import printable
 from trainprint.store.records import Check, Run
-from trainprint.text import printable
 
 if TYPE_CHECKING:
     from trainprint.report.spread_map import SpreadMap

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trainprint.core.text import printable
 from trainprint.fleet.outputs import findings, fleet_verdict, summary
-from trainprint.report.text import headline
 from trainprint.store.records import Check
-from trainprint.text import printable
+from trainprint.verdicts.advice import headline
 
 _MOST_ROWS = 200
 

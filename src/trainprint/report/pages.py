@@ -12,16 +12,16 @@ import jinja2
 from markupsafe import Markup
 
 from trainprint import __version__
-from trainprint.checks.alignment import Side
-from trainprint.checks.comparison import Comparison
-from trainprint.checks.verdicts import VERDICTS, worst
-from trainprint.errors import DamagedFileError
+from trainprint.comparison.alignment import Side
+from trainprint.comparison.runs import Comparison
+from trainprint.core.errors import DamagedFileError
+from trainprint.core.text import printable
 from trainprint.report import charts
 from trainprint.report.spread_map import spread_map
-from trainprint.report.text import ADVICE, headline
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
-from trainprint.text import printable
+from trainprint.verdicts.advice import ADVICE, headline
+from trainprint.verdicts.rules import VERDICTS, worst
 
 _MOST_HISTORY_ROWS = 500
 _MOST_CHARTS = 12

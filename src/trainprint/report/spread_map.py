@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainprint.checks.alignment import Side, step_pairs
+from trainprint.comparison.alignment import Side, step_pairs
 
 _STEPS_BEFORE, _MOST_STEPS, _MOST_LAYERS = 4, 60, 110
 # Each kind's panel, and how many parts at the end of a tensor's name are not its layer's.

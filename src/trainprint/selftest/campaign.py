@@ -14,19 +14,19 @@ from typing import Any
 
 import torch
 
-from trainprint.checks.comparison import compare_runs
-from trainprint.engines.board import Board
-from trainprint.errors import TrainprintError
-from trainprint.fingerprint.plan import Plan
+from trainprint.comparison.runs import compare_runs
+from trainprint.core.errors import TrainprintError
+from trainprint.core.job_dir import Board
+from trainprint.core.plan import Plan
+from trainprint.core.settings import Settings
+from trainprint.recorder.determinism import control_torch
 from trainprint.selftest.faults import Fault, draw_faults
 from trainprint.selftest.injector import OPERATOR_SITES, Injector
 from trainprint.selftest.launch import ORDER, REFUSAL, TRIALS
 from trainprint.selftest.oracle import Truth, first_change
 from trainprint.selftest.rivals import rivals_steps
 from trainprint.selftest.subject import Subject, Trained
-from trainprint.settings import Settings
 from trainprint.training.child import end_with_parent
-from trainprint.training.determinism import control_torch
 
 
 def trials(models: Mapping[str, Settings], seed: int, faults: int, folder: Path) -> Iterator[dict[str, Any]]:

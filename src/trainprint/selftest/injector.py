@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainprint.fingerprint.operator_roles import roles_of
+from trainprint.recorder.operator_roles import roles_of
 from trainprint.selftest.faults import INTEGER_BITS, Fault
 
 OPERATOR_SITES = ("forward", "backward")

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainprint.engines.board import Board
-from trainprint.engines.launchers import environment
-from trainprint.engines.processes import Launch
-from trainprint.errors import EvidenceError
-from trainprint.fingerprint.plan import Plan
-from trainprint.settings import Settings
+from trainprint.core.errors import EvidenceError
+from trainprint.core.job_dir import Board
+from trainprint.core.plan import Plan
+from trainprint.core.settings import Settings
+from trainprint.launch.launchers import environment
+from trainprint.launch.processes import Launch
 
 ORDER, REFUSAL, TRIALS = "order", "refusal", "trials.jsonl"
 _LOG = "campaign.log"

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainprint.fingerprint.logical_bytes import unobserved
-from trainprint.fingerprint.nesting import tensors_in
+from trainprint.digests.logical_bytes import unobserved
+from trainprint.recorder.nesting import tensors_in
 
 
 class Row(NamedTuple):

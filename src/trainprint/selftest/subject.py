@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
-from trainprint.checks.alignment import Side
-from trainprint.fingerprint.hooks import Hooks
-from trainprint.fingerprint.plan import Plan
-from trainprint.fingerprint.recorder import Recorder
+from trainprint.comparison.alignment import Side
+from trainprint.core.plan import Plan
+from trainprint.core.settings import Settings
+from trainprint.ingest.runs import take_in
+from trainprint.recorder.hooks import Hooks
+from trainprint.recorder.recorder import Recorder
 from trainprint.selftest.faults import STEPS
 from trainprint.selftest.injector import Injector
 from trainprint.selftest.oracle import Oracle, Row
-from trainprint.settings import Settings
-from trainprint.store.intake import take_in
 from trainprint.store.records import Run, new_id
 from trainprint.store.store import Store
 from trainprint.training.child import build_workload

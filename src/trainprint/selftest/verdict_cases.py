@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from trainprint.errors import EvidenceError
+from trainprint.core.errors import EvidenceError
+from trainprint.core.settings import Settings
 from trainprint.selftest.faults import STEPS, Fault
-from trainprint.settings import Settings
 from trainprint.store.records import Check
 
 _PARAMETERS = ("head.weight", "lstm.weight_hh_l0", "lstm.weight_ih_l1")

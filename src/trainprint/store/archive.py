@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.store.baselines import Baselines, move_path
 from trainprint.store.records import ID_PATTERN
 from trainprint.store.store import Store, run_path, shared_paths

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from trainprint.errors import DamagedFileError, UsageError
+from trainprint.core.errors import DamagedFileError, UsageError
 from trainprint.store import claims, parquet
 from trainprint.store.records import Baseline, Run, key_of
 from trainprint.store.store import Store, run_path

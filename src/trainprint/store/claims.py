@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
-from trainprint.errors import StoreError
+from trainprint.core.errors import StoreError
 from trainprint.store.files import Files
 from trainprint.store.records import new_id
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
-from trainprint.errors import StoreError, UsageError
+from trainprint.core.errors import StoreError, UsageError
 
 
 class Entry(NamedTuple):

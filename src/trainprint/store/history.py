@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from trainprint.errors import DamagedFileError, StoreError, UsageError, did_you_mean
+from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did_you_mean
 from trainprint.store.baselines import Baselines, move_numbers, move_path, workload_keys
 from trainprint.store.listing import readable
 from trainprint.store.records import Baseline, key_of

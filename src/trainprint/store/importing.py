@@ -6,7 +6,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Literal
 
-from trainprint.errors import DamagedFileError, StoreError, UsageError
+from trainprint.core.errors import DamagedFileError, StoreError, UsageError
 from trainprint.store import claims, parquet
 from trainprint.store.archive import operator_paths, unpack
 from trainprint.store.baselines import Baselines, changes_between, workload_keys

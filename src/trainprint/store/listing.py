@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import TypeVar
 
-from trainprint.errors import DamagedFileError, StoreError
+from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.store.parquet import NewerFormatError
 from trainprint.store.records import Check, Run, id_floor
 from trainprint.store.store import Store

@@ -14,7 +14,7 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainprint.errors import DamagedFileError, StoreError
+from trainprint.core.errors import DamagedFileError, StoreError
 
 FORMAT = 1
 _LABEL_KEY = "trainprint"

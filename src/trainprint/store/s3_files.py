@@ -18,7 +18,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from pyarrow import fs
 
-from trainprint.errors import StoreError, UsageError
+from trainprint.core.errors import StoreError, UsageError
 from trainprint.store.files import Entry
 
 _OPTIONS = ("endpoint_override", "scheme", "region")

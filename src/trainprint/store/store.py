@@ -9,7 +9,7 @@ from typing import BinaryIO, TypeVar
 
 import pyarrow as pa
 
-from trainprint.errors import DamagedFileError, StoreError, UsageError, did_you_mean
+from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did_you_mean
 from trainprint.store import claims, parquet
 from trainprint.store.files import open_files
 from trainprint.store.records import ID_PATTERN, Check, Record, Run

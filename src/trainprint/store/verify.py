@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from trainprint.errors import StoreError, UsageError
+from trainprint.core.errors import StoreError, UsageError
 from trainprint.store.baselines import move_path
 from trainprint.store.parquet import NewerFormatError
 from trainprint.store.records import ID_PATTERN, Baseline, Check

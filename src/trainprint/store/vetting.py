@@ -11,13 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from trainprint.errors import DamagedFileError
-from trainprint.fingerprint.digest_value import DIGEST_BYTES
+from trainprint.core.errors import DamagedFileError
+from trainprint.digests.value import DIGEST_BYTES
 from trainprint.store import parquet
-from trainprint.store.intake import run_fingerprint
 from trainprint.store.records import Record, Run
 from trainprint.store.store import Store, hashed_path
-from trainprint.store.traces import RNG_SCHEMA, TRACE_SCHEMA, hashed_rows, key_hash, rng_line, trace_name
+from trainprint.store.traces import (
+    RNG_SCHEMA,
+    TRACE_SCHEMA,
+    hashed_rows,
+    key_hash,
+    rng_line,
+    run_fingerprint,
+    trace_name,
+)
 
 MOST_NESTING = 32
 MOST_TRACE_ROWS = 1 << 31

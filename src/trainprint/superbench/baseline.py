@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.superbench.diagnosis import judge_values, variance
 from trainprint.superbench.json_objects import json_objects
 from trainprint.superbench.names import is_deterministic, some

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.superbench.criteria import Criteria, CriteriaError, MissingOperandError
 from trainprint.superbench.names import benchmark_key, some, without_rank
 from trainprint.superbench.rules import DiagnosisRule

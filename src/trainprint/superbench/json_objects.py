@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 _MOST_FILE_CHARACTERS = 1 << 31
 _MOST_OBJECT_CHARACTERS = 1 << 24

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from trainprint.text import printable
+from trainprint.core.text import printable
 
 _PLAIN = re.compile(r"[A-Za-z0-9 /%+-]*(\.[0-9e%+-]+)?")
 _ALWAYS_MARKUP = re.compile(r"[\\`|\[\]#]|(?<=www)\.")

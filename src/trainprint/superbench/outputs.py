@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.superbench.baseline import baseline_text
 from trainprint.superbench.cells import Cell, cell_rows
 from trainprint.superbench.diagnosis import Diagnosis

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.superbench.json_objects import text_chunks
 
 _MOST_CHARACTERS = 1 << 22

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainprint.errors import UsageError, did_you_mean
+from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.superbench.criteria import Criteria, CriteriaError
 from trainprint.superbench.rule_yaml import Entry, read_yaml
 

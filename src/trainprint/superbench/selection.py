@@ -12,7 +12,7 @@ from typing import Any
 
 import regex
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.superbench.names import benchmark_key, some, without_rank
 from trainprint.superbench.rules import Pattern, Rule, SummaryRule
 

@@ -9,8 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from trainprint.errors import UsageError
-from trainprint.metrics.checkpoints import is_checkpoint
+from trainprint.core.errors import UsageError
+from trainprint.metrics.sampling import is_checkpoint
 from trainprint.metrics.summary import summarize_times
 from trainprint.store.records import Run
 from trainprint.store.store import Store

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainprint.errors import UsageError, did_you_mean
+from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.superbench.json_objects import JsonObject, json_objects
 from trainprint.superbench.names import is_deterministic
 

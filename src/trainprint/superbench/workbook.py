@@ -8,7 +8,7 @@ from typing import Any
 
 import xlsxwriter
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.superbench.cells import Cell, cell_rows
 from trainprint.superbench.names import is_deterministic
 from trainprint.superbench.table import ResultTable

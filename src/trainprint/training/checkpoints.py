@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from trainprint.errors import StoreError, UsageError
+from trainprint.core.errors import StoreError, UsageError
 
 FORMAT = 1
 _ONE_RANK = {"ranks": 1}

@@ -13,13 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainprint.engines.board import ANSWER, LOST_CONTACT, ROLL_CALL, Board, Seat
-from trainprint.errors import EvidenceError, UsageError, did_you_mean
-from trainprint.fingerprint.plan import Plan
-from trainprint.fingerprint.spool import Spool, Summary
+from trainprint.core.errors import EvidenceError, UsageError, did_you_mean
+from trainprint.core.job_dir import ANSWER, LOST_CONTACT, ROLL_CALL, Board, Seat
+from trainprint.core.plan import Plan
+from trainprint.recorder.spool import Spool, Summary
 
 if TYPE_CHECKING:
-    from trainprint.settings import Settings
+    from trainprint.core.settings import Settings
     from trainprint.training.parallelism import Parallelism
     from trainprint.workloads.base import Workload
 
@@ -35,10 +35,10 @@ def main(folder: Path, seat: Seat | None, *, is_only: bool = True) -> int:
     import torch
     import torch._dynamo
 
-    from trainprint.fingerprint.hooks import Hooks
-    from trainprint.fingerprint.operators import trace_operators
+    from trainprint.recorder import determinism
+    from trainprint.recorder.hooks import Hooks
+    from trainprint.recorder.operators import trace_operators
     from trainprint.store import parquet
-    from trainprint.training import determinism
     from trainprint.training.group import is_lost_contact
     from trainprint.training.job import DATA_FILE, Job
     from trainprint.training.loop import Training
@@ -126,7 +126,7 @@ def build_workload(settings: "Settings") -> "Workload":
 
 def _users_code(settings: "Settings") -> dict[str, Any]:
     """An edit to a workload of the user's own is a change of platform, whether or not they raised its revision."""
-    from trainprint.fingerprint.sources import Sources
+    from trainprint.recorder.sources import Sources
 
     assert settings.workload is not None
     return {} if settings.workload.target.startswith("trainprint.") else Sources().describe()

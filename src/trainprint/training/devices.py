@@ -1,14 +1,12 @@
-"""Chooses the device to train on, and says which one it is."""
+"""Chooses the device to train on."""
 
 import os
-import platform
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from trainprint.errors import DeviceUnusableError, UsageError
+from trainprint.core.errors import DeviceUnusableError, UsageError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -46,21 +44,6 @@ def select_device(setting: str, local_rank: int = 0) -> torch.device:
     return device
 
 
-def describe_device(device: torch.device) -> dict[str, str | None]:
-    if device.type == "cpu":
-        return {"name": "cpu", "model": _cpu_model(), "uuid": None, "pci": None}
-    read_properties = getattr(torch.get_device_module(device), "get_device_properties", None)
-    properties = read_properties(device) if read_properties else None
-    uuid = getattr(properties, "uuid", None)
-    address: list[Any] = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
-    return {
-        "name": str(device),
-        "model": getattr(properties, "name", None),
-        "uuid": None if uuid is None else str(uuid),
-        "pci": None if None in address else "{:04x}:{:02x}:{:02x}.0".format(*address),
-    }
-
-
 def _require_no_stranded_card(accelerator: torch.device | None) -> None:
     """A card on the bus that torch cannot reach is a broken node, which a pass on the CPU would hide."""
     if any(os.environ.get(variable) in ("", "-1") for variable in _VISIBILITY_VARIABLES):
@@ -93,11 +76,3 @@ def _cards_on_bus(accelerator: torch.device | None) -> list[str]:
         if is_gpu or (kind.startswith(_ACCELERATOR_CLASS) and vendor in (_NVIDIA, _AMD)):
             cards.append(folder.name)
     return cards
-
-
-def _cpu_model() -> str | None:
-    try:
-        named = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    except OSError:
-        named = None
-    return named[1].strip() if named else platform.processor() or platform.machine() or None

@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from trainprint.engines.board import ADDRESS, Board, Seat
-from trainprint.errors import UsageError
-from trainprint.fingerprint.logical_bytes import unobserved
-from trainprint.settings import Settings
+from trainprint.core.errors import UsageError
+from trainprint.core.job_dir import ADDRESS, Board, Seat
+from trainprint.core.settings import Settings
+from trainprint.digests.logical_bytes import unobserved
 from trainprint.training.devices import select_device
 from trainprint.training.parallelism import Parallelism
 

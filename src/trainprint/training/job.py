@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import Self
 
-from trainprint.engines.board import Board
-from trainprint.settings import Section, Settings
+from trainprint.core.job_dir import Board
+from trainprint.core.settings import Section, Settings
 
 JOB_FILE, DATA_FILE = "job.json", "data.parquet"
 

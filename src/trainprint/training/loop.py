@@ -9,14 +9,14 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from trainprint.errors import UsageError
-from trainprint.fingerprint.hooks import Hooks
-from trainprint.fingerprint.plan import Plan
-from trainprint.fingerprint.recorder import Recorder
-from trainprint.metrics.checkpoints import is_checkpoint
+from trainprint.core.errors import UsageError
+from trainprint.core.plan import Plan
+from trainprint.core.settings import Settings
 from trainprint.metrics.meters import DeviceTimer
+from trainprint.metrics.sampling import is_checkpoint
 from trainprint.metrics.summary import summarize_times
-from trainprint.settings import Settings
+from trainprint.recorder.hooks import Hooks
+from trainprint.recorder.recorder import Recorder
 from trainprint.training import checkpoints
 from trainprint.training.memory import require_fit
 from trainprint.training.parallelism import Parallelism

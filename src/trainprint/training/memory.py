@@ -7,7 +7,7 @@ import psutil
 import torch
 from torch import nn
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.workloads.base import Dataset, Workload
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from trainprint.engines.board import Seat
-from trainprint.fingerprint.recorder import Recorder
+from trainprint.core.job_dir import Seat
+from trainprint.recorder.recorder import Recorder
 from trainprint.training.devices import select_device
 from trainprint.workloads.base import Workload
 

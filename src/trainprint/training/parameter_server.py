@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprint.engines.board import Board, Seat
-from trainprint.fingerprint.recorder import Recorder
-from trainprint.settings import Settings
+from trainprint.core.job_dir import Board, Seat
+from trainprint.core.settings import Settings
+from trainprint.recorder.recorder import Recorder
 from trainprint.training import shards
 from trainprint.training.checkpoints import model_and_optimizer
 from trainprint.training.group import Group

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainprint.errors import EvidenceError, UsageError
+from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.training.emulation import Products
 
 _AUTOCAST_TYPES = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}

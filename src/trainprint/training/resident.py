@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from trainprint.engines.board import Board
+from trainprint.core.job_dir import Board
 from trainprint.training import child
 
 NEXT_JOB, TRAINED = "next-job", "trained"

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 Shard = list[tuple[str, nn.Parameter]]
 Tensors = Sequence[torch.Tensor | None]

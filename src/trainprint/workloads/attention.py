@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 
 AttentionKernel = Literal["math", "flash", "efficient", "cudnn", "auto"]
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainprint.errors import UsageError
+from trainprint.core.errors import UsageError
 from trainprint.workloads.base import Batch, Dataset, Workload
 from trainprint.workloads.options import Depth, Size
 from trainprint.workloads.portable import Stream

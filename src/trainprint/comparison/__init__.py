@@ -1,0 +1,1 @@
+"""Compares traces, and finds the first tensor that differs."""

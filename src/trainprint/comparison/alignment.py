@@ -1,0 +1,142 @@
+"""Lines two traces up by step, kind and name."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainprint.core.plan import KINDS
+from trainprint.store.records import Run
+from trainprint.store.store import Store
+from trainprint.store.traces import TRACE_SCHEMA, read_steps
+
+_NO_ROWS = TRACE_SCHEMA.empty_table()
+ABSENT = -1
+
+
+@dataclass(frozen=True)
+class Side:
+    store: Store
+    run: Run
+
+    @property
+    def kinds(self) -> set[str]:
+        return set(self.run.workload.get("kinds") or KINDS)
+
+    def rank(self, number: int) -> dict[str, Any]:
+        return next(entry for entry in self.run.ranks if entry["rank"] == number)
+
+    def recorded_whole(self, step: int) -> bool:
+        return self.run.first_step <= step and step % (self.run.workload.get("every") or 1) == 0
+
+
+@dataclass(frozen=True)
+class StepPair:
+    """One step of both traces. Row `left[i]` of `expected` goes with row `right[i]` of `actual`, in execution order."""
+
+    step: int
+    expected: pa.Table
+    actual: pa.Table
+    left: np.ndarray
+    right: np.ndarray
+
+    @cached_property
+    def differs(self) -> np.ndarray:
+        """For each pair. A row that one side lacks differs."""
+        both = (self.left != ABSENT) & (self.right != ABSENT)
+        differs: np.ndarray = ~both
+        if both.any():
+            expected, actual = self.expected.take(self.left[both]), self.actual.take(self.right[both])
+            unequal = pc.or_(*(pc.not_equal(expected[name], actual[name]) for name in ("digest", "dtype"))).to_numpy()
+            if not expected["shape"].equals(actual["shape"]):
+                shapes = zip(expected["shape"].to_pylist(), actual["shape"].to_pylist(), strict=True)
+                unequal = unequal | np.array([ours != theirs for ours, theirs in shapes])
+            differs[both] = unequal
+        return differs
+
+    def labels(self, column: str) -> np.ndarray:
+        """The `kind` or `tensor` of each pair."""
+        expected, actual = (np.array([*table[column].to_pylist(), ""]) for table in (self.expected, self.actual))
+        return np.asarray(np.where(self.right != ABSENT, actual[self.right], expected[self.left]))
+
+    def norms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The two sides' norms for each pair, and where both were kept."""
+        sides = [
+            table["norm"].take(pa.array(rows, mask=rows == ABSENT))
+            for table, rows in ((self.expected, self.left), (self.actual, self.right))
+        ]
+        return sides[0].to_numpy(), sides[1].to_numpy(), pc.and_(*map(pc.is_valid, sides)).to_numpy()
+
+    def rows(self, position: int) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+        expected, actual = (
+            None if row == ABSENT else table.slice(row, 1).to_pylist()[0]
+            for table, row in ((self.expected, self.left[position]), (self.actual, self.right[position]))
+        )
+        return expected, actual
+
+
+def step_pairs(expected: Side, actual: Side, rank: int, actual_rank: int | None = None) -> Iterator[StepPair]:
+    """The steps that both runs reached. What only one was asked to record, or got as far as, is left out."""
+    one, other = expected.run, actual.run
+    first, last = max(one.first_step, other.first_step) - 1, min(one.last_step, other.last_step)
+    same_end = one.complete and other.complete and one.last_step == other.last_step and one.dry == other.dry
+    # A broken-off step is evidence as far as it got. What follows a shorter run's last step is another thing.
+    beyond = same_end or all(run.last_step > last or not run.complete for run in (one, other))
+    kinds = None if expected.kinds == actual.kinds else pa.array(sorted(expected.kinds & actual.kinds), pa.string())
+    steps = _merged(
+        read_steps(expected.store, expected.rank(rank)["trace"]),
+        read_steps(actual.store, actual.rank(rank if actual_rank is None else actual_rank)["trace"]),
+    )
+    for step, ours, theirs in steps:
+        if step > last + beyond:
+            return
+        if step < first:
+            continue
+        if kinds is not None:
+            ours, theirs = (table.filter(pc.is_in(table["kind"], kinds)) for table in (ours, theirs))
+        same_start = step == first and one.first_step == other.first_step
+        whole = same_start or (expected.recorded_whole(step) and actual.recorded_whole(step))
+        pair = _align(step, ours, theirs, keep_unmatched=whole and (step < last or same_end))
+        if len(pair.left):
+            yield pair
+
+
+def _merged(
+    ours: Iterator[tuple[int, pa.Table]], theirs: Iterator[tuple[int, pa.Table]]
+) -> Iterator[tuple[int, pa.Table, pa.Table]]:
+    heads = [next(ours, None), next(theirs, None)]
+    while any(heads):
+        step = min(head[0] for head in heads if head)
+        tables = [head[1] if head and head[0] == step else _NO_ROWS for head in heads]
+        yield step, tables[0], tables[1]
+        heads = [
+            next(source, None) if head and head[0] == step else head
+            for head, source in zip(heads, (ours, theirs), strict=True)
+        ]
+
+
+def _align(step: int, expected: pa.Table, actual: pa.Table, *, keep_unmatched: bool) -> StepPair:
+    if expected["tensor"].equals(actual["tensor"]) and expected["kind"].equals(actual["kind"]):
+        rows = np.arange(len(actual))
+        return StepPair(step, expected, actual, rows, rows)
+    waiting = {key: row for row, key in enumerate(_keys(expected))}
+    pairs = [(waiting.pop(key, ABSENT), row) for row, key in enumerate(_keys(actual))]
+    for row in waiting.values():
+        # Where the other run would have had it: after the row that precedes it there.
+        place = next((index + 1 for index, pair in enumerate(pairs) if row and pair[0] == row - 1), 0)
+        pairs.insert(place, (row, ABSENT))
+    kept = np.array([pair for pair in pairs if keep_unmatched or ABSENT not in pair], np.int64).reshape(-1, 2)
+    return StepPair(step, expected, actual, kept[:, 0], kept[:, 1])
+
+
+def _keys(table: pa.Table) -> Iterator[tuple[str, str, int]]:
+    """A module that is called twice has its calls matched in order."""
+    seen: Counter[tuple[str, str]] = Counter()
+    for key in zip(table["kind"].to_pylist(), table["tensor"].to_pylist(), strict=True):
+        seen[key] += 1
+        yield *key, seen[key]

@@ -1,0 +1,55 @@
+"""Whether this command is one of several tasks that torchrun, mpirun or srun started."""
+
+import os
+from dataclasses import dataclass
+
+import psutil
+
+from trainprint.core.errors import UsageError
+
+_SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+# Innermost launcher first: the variables of the rank and the size, and those that tell one launch from another.
+_LAUNCHERS = (
+    ("torchrun", "RANK", "WORLD_SIZE", ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")),
+    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")),
+    ("mpirun", "PMI_RANK", "PMI_SIZE", ("I_MPI_HYDRA_UUID", *_SLURM_STEP)),
+    # Not SLURM_NTASKS, which a batch script has too, though it runs only once.
+    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _SLURM_STEP),
+)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    launcher: str
+    task: int
+    size: int
+    name: str
+    """The same for all of its tasks, and for no other launch that runs at the time."""
+
+
+def find_allocation() -> Allocation | None:
+    """None also for a lone task, which is free to start ranks."""
+    for launcher, task_variable, size_variable, naming in _LAUNCHERS:
+        task, size = os.environ.get(task_variable), os.environ.get(size_variable)
+        # Under srun --pty, only the first task has a shell.
+        if task is None or size is None or (launcher == "srun" and "SLURM_PTY_PORT" in os.environ):
+            continue
+        if not (task.isdecimal() and size.isdecimal() and int(task) < int(size)):
+            raise UsageError(f"{task_variable}={task} and {size_variable}={size} do not describe a task of {launcher}")
+        names = [os.environ.get(variable, "") for variable in naming]
+        if task_variable == "PMI_RANK":
+            names.append(_hydra_control_port())
+        return Allocation(launcher, int(task), int(size), " ".join(names)) if int(size) > 1 else None
+    return None
+
+
+def _hydra_control_port() -> str:
+    """MPICH names a launch in no variable, but its proxy on each host is told where the one mpirun listens."""
+    for ancestor in psutil.Process().parents():
+        try:
+            words = ancestor.cmdline()
+        except psutil.Error:
+            continue
+        if "--control-port" in words[:-1]:
+            return words[words.index("--control-port") + 1]
+    return ""

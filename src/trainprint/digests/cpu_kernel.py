@@ -1,0 +1,108 @@
+"""The fast CPU digest: cpu_kernel.ll, compiled in memory for this processor. It needs no compiler and no cache."""
+
+import ctypes
+import os
+from array import array
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+
+from trainprint.digests import value as digest_value
+from trainprint.digests.value import BLOCK_WORDS, DIGEST_BYTES, word_key
+
+_CHUNK_BYTES = 1 << 17
+_THREADED_BYTES = 1 << 18
+_PREFETCH_BYTES_BY_LANES = {4: 16384, 8: 6144}  # Measured on Zen 4, fetching into the second-level cache.
+_METH_FASTCALL = 0x80
+_FORKED_WITHOUT_EXEC = 0x40
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class CpuKernel:
+    """Digests memory by address, so it must only ever be given that of live, plain, contiguous tensors."""
+
+    def __init__(self, processor: str | None = None) -> None:
+        """`processor` is LLVM's name for one to compile for, in place of this one."""
+        self._engine = _compile(processor)
+        self._job_address = self._engine.get_function_address("digest_job")
+        self._run_job = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._job_address)
+        self._run_on_team = _find_torch_team()
+        self._team_process = os.getpid()
+        # A real built-in function costs a tenth of a call through ctypes, which would outweigh a small digest.
+        self._definition = _MethodDefinition(b"digest", self._engine.get_function_address("digest_one"), _METH_FASTCALL)
+        new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        self.digest_span: Callable[[int, int], bytes] = new_function(("PyCFunction_NewEx", ctypes.pythonapi))(
+            ctypes.addressof(self._definition), self, None
+        )
+
+    def digest_spans(self, spans: Sequence[int]) -> bytes:
+        """The digests of many tensors, given as address, size, address, size..., on torch's number of threads."""
+        count = len(spans) // 2
+        job = array("Q", [0, count, *spans])
+        job.frombytes(bytes(count * DIGEST_BYTES))
+        address = job.buffer_info()[0]
+        threads = torch.get_num_threads() if sum(spans[1::2]) >= _THREADED_BYTES else 1
+        if threads > 1 and self._run_on_team and os.getpid() == self._team_process:
+            self._run_on_team(self._job_address, address, threads, 0)
+        else:
+            self._run_job(address)
+        return job[2 + 2 * count :].tobytes()
+
+
+def _compile(processor: str | None) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    for name in ("PyLong_AsVoidPtr", "PyLong_AsLongLong", "PyBytes_FromStringAndSize"):
+        llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+    features = "" if processor else llvm.get_host_cpu_features().flatten()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=processor or llvm.get_host_cpu_name(), features=features, opt=2, jit=True
+    )
+    module = llvm.parse_assembly(_source(lanes=8 if "+avx512f" in features.split(",") else 4))
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine
+
+
+def _source(lanes: int) -> str:
+    return Template(Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")).substitute(
+        V=f"<{lanes} x i64>",
+        lanes=lanes,
+        vector_bytes=8 * lanes,
+        lane_numbers=", ".join(f"i64 {lane}" for lane in range(lanes)),
+        even_keys=", ".join(f"i64 {word_key(place)}" for place in range(0, BLOCK_WORDS, 2)),
+        odd_keys=", ".join(f"i64 {word_key(place)}" for place in range(1, BLOCK_WORDS, 2)),
+        splitmix_step=digest_value.SPLITMIX_STEP - (1 << 64),
+        splitmix_first=digest_value.SPLITMIX_FIRST - (1 << 64),
+        splitmix_second=digest_value.SPLITMIX_SECOND - (1 << 64),
+        chunk_bytes=_CHUNK_BYTES,
+        prefetch_bytes=_PREFETCH_BYTES_BY_LANES[lanes],
+    )
+
+
+def _find_torch_team() -> Callable[[int, int, int, int], None] | None:
+    """The call by which torch's operators start its OpenMP team; None where the digest must stay on one thread.
+
+    The team spins for a while after each operator, so threads of our own would fight it for the cores. A region of
+    torch's own size is to the team just one more operator. The team does not survive a fork.
+    """
+    try:
+        process_flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        start = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    start.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    start.restype = None
+    return None if process_flags & _FORKED_WITHOUT_EXEC else start

@@ -1,1 +1,0 @@
-"""Where a workload runs: starting, watching and ending its processes."""

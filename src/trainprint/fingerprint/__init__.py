@@ -1,1 +1,0 @@
-"""Digests of tensors, traces of trainings, and where two traces part."""

@@ -1,0 +1,1 @@
+"""Turns what a recorder wrote into a run and its traces."""

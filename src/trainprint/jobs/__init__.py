@@ -1,0 +1,1 @@
+"""Work that spans several runs: a sweep, a soak, and pruning the store."""

@@ -1,0 +1,1 @@
+"""Starts, watches and stops a job's processes."""

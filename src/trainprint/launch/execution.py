@@ -1,0 +1,247 @@
+"""One execution of a job: its scratch folder and its processes, from the plan to the stored run."""
+
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from trainprint.core.errors import UsageError
+from trainprint.core.job_dir import NODELIST, Board
+from trainprint.core.plan import KINDS, Plan
+from trainprint.core.settings import CheckpointSettings, Settings
+from trainprint.launch.launchers import (
+    SCRIPT_LOG,
+    environment,
+    launch_ranks,
+    launch_script,
+    launch_single,
+    make_folder,
+)
+from trainprint.launch.multi_node import LEADING, place_in_party
+from trainprint.launch.processes import Ending
+from trainprint.launch.ranks import Launcher, Ranks
+from trainprint.recorder.sources import hash_paths
+from trainprint.recorder.spool import SPOOL_SUFFIX, newest_step, read_summaries
+from trainprint.store.records import Run, new_id
+from trainprint.store.store import Store
+from trainprint.training.job import DATA_FILE, Job
+
+if TYPE_CHECKING:
+    from trainprint.datasets.cache import PreparedData
+
+Progress = Callable[[int, int | None], None]
+"""Takes the step reached and the number of the last, where that is known."""
+STRICT = ("seed", "hash_seed", "deterministic_algorithms")
+_POLL_SECONDS = 0.1
+# Before the first step of several ranks, which load torch side by side and must find each other.
+_LEAST_STARTING_SECONDS = 60
+_LOG_BYTES_KEPT = {True: 1 << 13, False: 1 << 20}
+
+
+class Execution:
+    """A context manager. Entering it lets a built-in workload's processes load torch while the caller prepares."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        rerun_of: str | None = None,
+        remedies: Collection[str] = (),
+        operators: dict[str, Any] | None = None,
+        variables: Mapping[str, str | None] = {},
+        show_output: bool = True,
+    ) -> None:
+        """`remedies` are imposed beyond the settings; `variables` set, or with None unset, in the environment."""
+        # A repeat must not overwrite what the first execution saved.
+        self.settings = settings.model_copy(update={"checkpoint": CheckpointSettings()}) if rerun_of else settings
+        self._rerun_of, self._remedies, self._operators = rerun_of, remedies, operators
+        self._variables, self._show_output = variables, show_output
+        self._launch: Launcher | None = None
+        self._ending: Ending | None = None
+        self._shown_bytes = 0
+
+    def __enter__(self) -> Self:
+        self._party = LEADING.get()
+        if self._party is None and place_in_party(self.settings):
+            raise UsageError(
+                "only 'run' and 'record' span the tasks of an allocation or the hosts of a rendezvous. Start this "
+                "command once, on its own: it starts its ranks itself."
+            )
+        self.folder = make_folder(self.settings, is_local=self._party is not None)
+        self.plan = self._plan()
+        try:
+            self.plan.save()
+            if self.settings.engine.name == "slurm" and self._party is None:
+                from trainprint.launch.slurm import require_slurm
+
+                # It is submitted only once the data is ready, or it would hold nodes idle.
+                require_slurm(self.settings.engine)
+            elif self.settings.workload:
+                self._launch = self._start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._stop()
+        finally:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def train(self, data: "PreparedData | None", progress: Progress) -> None:
+        self._id, self._started = new_id(), datetime.now(UTC)
+        self._platform = _script_platform(self.settings)
+        if self.settings.workload:
+            if data:
+                (self.folder / DATA_FILE).write_bytes(data.content)
+            Job(settings=self.settings, data_hash=data.content_hash if data else None).release(self.folder)
+        self._launch = self._launch or self._start()
+        try:
+            self._ending = self._watch(self._launch, progress)
+        finally:
+            self._stop()
+            self._show_new_output()
+        if Board(self.folder).has(NODELIST):
+            # A rerun or a replay must meet the same hardware.
+            engine = self.settings.engine.model_copy(update={"nodelist": Board(self.folder).read(NODELIST)})
+            self.settings = self.settings.model_copy(update={"engine": engine})
+
+    def store(self, store: Store) -> Run:
+        """Raises UsageError, with nothing stored, where the training found a mistake in the settings."""
+        from trainprint.ingest.runs import take_in
+
+        settings, ending = self.settings, self._ending
+        assert ending is not None
+        summaries = [summary for summary, _ in read_summaries(self.folder)]
+        for summary in summaries:
+            if summary.status == "refused":
+                raise UsageError(summary.error)
+            if summary.fault_problem and summary.status == "complete":
+                raise UsageError(f"the fault was not planted: {summary.fault_problem}")
+        if self.plan.fault and summaries and self.plan.fault["rank"] >= max(each.world_size for each in summaries):
+            raise UsageError(f"the fault was not planted: there is no rank {self.plan.fault['rank']}")
+        subject = "the script" if settings.script else "the training"
+        draft = Run(
+            run=self._id,
+            name=settings.name,
+            node=_node(settings, [summary.host for summary in summaries]),
+            started=self._started,
+            status="complete" if ending.status == "exited" else ending.status,
+            error=ending.error and f"{subject} {ending.error}",
+            workload=settings.identity() | {"remedies": sorted(self._remedies) or None},
+            platform=self._platform,
+            fingerprint=None,
+            last_step=0,
+            ranks=[],
+            faulted=self.plan.fault is not None,
+            dry=settings.dry_run,
+            rerun_of=self._rerun_of,
+            settings=settings.model_dump(mode="json"),
+        )
+        run = take_in(store, self.folder, draft, warmup=settings.warmup, engine=settings.engine)
+        logs = {path.name: _tail(path, _LOG_BYTES_KEPT[run.complete]) for path in sorted(self.folder.glob("*.log"))}
+        store.add_logs(run.run, {name: text for name, text in logs.items() if text or len(logs) > 1})
+        store.add_run(run)
+        return run
+
+    def _start(self) -> Launcher:
+        settings, plan = self.settings, self.plan
+        if settings.workload is None:
+            return launch_script(settings, plan, environment(plan, self._variables))
+        if settings.engine.name == "single":
+            return launch_single(plan, self._variables)
+        launcher = self._party.launch(settings, plan) if self._party else launch_ranks(settings, plan, self._variables)
+        return Ranks(launcher, self.folder, settings.engine.ranks)
+
+    def _plan(self) -> Plan:
+        settings = self.settings
+        imposed = {*self._remedies, *(STRICT if settings.determinism == "strict" else ())}
+        if settings.workload:
+            imposed.add("seed")
+        single_thread = "single_thread" in imposed
+        return Plan(
+            folder=str(self.folder),
+            kinds=list(settings.kinds or KINDS),
+            every=settings.every,
+            check_frequency=settings.check_frequency,
+            first_step=settings.first_step,
+            last_step=settings.first_step if settings.dry_run else settings.steps,
+            seed=settings.seed if "seed" in imposed else None,
+            hash_seed=0 if "hash_seed" in imposed else None,
+            deterministic_algorithms="deterministic_algorithms" in imposed,
+            threads=1 if single_thread else settings.threads,
+            pin_threads=single_thread,
+            fault=self._fault(),
+            operators=self._operators,
+        )
+
+    def _fault(self) -> dict[str, Any] | None:
+        fault = self.settings.fault
+        if fault.step is None or fault.node not in (None, self.settings.node):
+            return None
+        if self._rerun_of is None or fault.recurrence == "persistent":
+            return fault.model_dump()
+        return fault.model_dump() | {"bit": fault.bit ^ 1} if fault.recurrence == "intermittent" else None
+
+    def _watch(self, launch: Launcher, progress: Progress) -> Ending:
+        written, step, last_step = 0, 0, self.plan.last_step
+        to_start = max(self.settings.timeout, _LEAST_STARTING_SECONDS if isinstance(launch, Ranks) else 0)
+        deadline = time.monotonic() + to_start
+        while (ending := launch.wait(_POLL_SECONDS)) is None:
+            self._show_new_output()
+            spools = list(self.folder.glob(f"*{SPOOL_SUFFIX}"))
+            if (size := sum(spool.stat().st_size for spool in spools)) > written:
+                written, deadline = size, time.monotonic() + self.settings.timeout
+                step = max(step, *map(newest_step, spools))
+                if last_step is None and self.settings.workload:
+                    last_step = next((summary.planned_steps for summary, _ in read_summaries(self.folder)), None)
+                progress(step, last_step)
+            elif launch.is_queued:
+                deadline = time.monotonic() + to_start
+            elif time.monotonic() > deadline:
+                waited = self.settings.timeout if written else to_start
+                who = f": {launch.find_hung()}" if isinstance(launch, Ranks) else ""
+                return Ending("timed_out", f"took no step for {waited:g} s (timeout), and was stopped{who}")
+        return ending
+
+    def _stop(self) -> None:
+        launch, self._launch = self._launch, None
+        if launch:
+            launch.stop()
+
+    def _show_new_output(self) -> None:
+        if self._show_output and (self.folder / SCRIPT_LOG).exists():
+            with (self.folder / SCRIPT_LOG).open("rb") as log:
+                log.seek(self._shown_bytes)
+                text = log.read()
+            self._shown_bytes += len(text)
+            print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+
+def _node(settings: Settings, hosts: list[str]) -> str:
+    """Where the ranks ran, which need not be where the command did. Several hosts are named together."""
+    names = list(dict.fromkeys(hosts))
+    is_named = settings.node != socket.gethostname() and settings.node not in names
+    return settings.node if settings.engine.name == "single" or is_named or not names else ",".join(names)
+
+
+def _script_platform(settings: Settings) -> dict[str, Any]:
+    if not settings.script:
+        return {}
+    declared = [path for path in (settings.data.train, settings.data.eval) if path]
+    try:
+        # The interpreter's path differs between nodes and environments, and says nothing that the versions do not.
+        return {"arguments": settings.script[1:], "declared_data": hash_paths(declared) if declared else None}
+    except OSError as error:
+        raise UsageError(f"cannot read the data {error.filename}: {error.strerror}") from error
+
+
+def _tail(path: Path, most_bytes: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - most_bytes))
+        return file.read()

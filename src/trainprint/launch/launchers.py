@@ -1,0 +1,116 @@
+"""Starts a job's processes, where its settings say."""
+
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from trainprint.core.errors import UsageError
+from trainprint.core.job_dir import LAYOUT, Board, Layout
+from trainprint.core.plan import NUMERIC_VARIABLES, Plan
+from trainprint.core.settings import Settings
+from trainprint.launch.mpi import mpirun_command
+from trainprint.launch.processes import Launch
+from trainprint.launch.rank_supervisor import child_command, keeper_command
+from trainprint.launch.ranks import LAUNCHER_LOG, Launcher
+
+_ATTACH_FOLDER = Path(__file__).parent.parent / "attach" / "startup"
+SCRIPT_LOG = "script.log"
+Changes = Mapping[str, str | None]
+"""Variables to set, or with None to unset."""
+
+
+def make_folder(settings: Settings, *, is_local: bool) -> Path:
+    """The job's folder, which ranks on other hosts must be able to write to."""
+    engine = settings.engine
+    if is_local or not (engine.name == "slurm" or engine.hostfile):
+        return Path(tempfile.mkdtemp(prefix="trainprint-"))
+    parent = engine.folder or Path.cwd()
+    try:
+        return Path(tempfile.mkdtemp(prefix=".trainprint-", dir=parent))
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {parent}: {error.strerror}. Set engine.folder to a folder that all nodes share."
+        ) from error
+
+
+def launch_single(plan: Plan, changes: Changes) -> Launch:
+    """The process loads torch, then waits for its job."""
+    folder = Path(plan.folder)
+    return Launch(child_command(folder), folder, environment(plan, changes), log="rank-0.log", hold_stdin=True)
+
+
+def launch_ranks(settings: Settings, plan: Plan, changes: Changes) -> Launcher:
+    """Starts a keeper for every rank."""
+    engine, folder = settings.engine, Path(plan.folder)
+    layout = _layout(settings, plan, changes)
+    if engine.name == "slurm":
+        from trainprint.launch.slurm import SlurmJob
+
+        # A node's container may have this host's name and not its processes.
+        Board(folder).post(LAYOUT, asdict(layout if engine.executor == "local" else replace(layout, parent=None)))
+        return SlurmJob(settings, folder)
+    Board(folder).post(LAYOUT, asdict(layout))
+    if engine.name == "mpi":
+        return Launch(mpirun_command(engine, folder), folder, os.environ, log=LAUNCHER_LOG, name="mpirun")
+    return _launch_torchrun(folder, engine.ranks)
+
+
+def launch_share(settings: Settings, plan: Plan, ranks: range, hosts: list[str]) -> Launch:
+    """Starts the keepers of those ranks that fall to this command, where several commands are one job."""
+    folder = Path(plan.folder)
+    shared = replace(_layout(settings, plan, {}), first_rank=ranks[0], hosts=hosts)
+    Board(folder).post(LAYOUT, asdict(shared))
+    if len(ranks) > 1:
+        return _launch_torchrun(folder, len(ranks))
+    return Launch(keeper_command(folder, "none"), folder, os.environ, log=LAUNCHER_LOG, name="rank")
+
+
+def _launch_torchrun(folder: Path, ranks: int) -> Launch:
+    command = [sys.executable, "-P", "-m", "trainprint.launch.torchrun", str(folder), str(ranks)]
+    # torchrun takes options from PET_ variables, which an outer launch may have set. It warns without a thread count.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    return Launch(command, folder, {"OMP_NUM_THREADS": "1", **variables}, log=LAUNCHER_LOG, name="torchrun")
+
+
+def _layout(settings: Settings, plan: Plan, changes: Changes) -> Layout:
+    # Not every launcher hands the environment on to other hosts.
+    numeric = {name: os.environ[name] for name in NUMERIC_VARIABLES if name in os.environ}
+    return Layout(
+        ranks=settings.engine.ranks,
+        host=socket.gethostname(),
+        node=settings.node,
+        variables=_imposed(plan, {**numeric, **changes}),
+        parent=os.getpid(),
+        rendezvous=settings.engine.rendezvous,
+    )
+
+
+def launch_script(settings: Settings, plan: Plan, variables: dict[str, str]) -> Launch:
+    folder = Path(plan.folder)
+    run_dir = folder / "run_dir"
+    run_dir.mkdir()
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ATTACH_FOLDER), os.environ.get("PYTHONPATH")]))
+    # After the user's own folders, so that `python` and `torchrun` are found where the environment is not activated.
+    variables["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    command = [word.replace("{run_dir}", str(run_dir)) for word in settings.script]
+    return Launch(command, folder, variables, log=SCRIPT_LOG)
+
+
+def environment(plan: Plan, changes: Changes) -> dict[str, str]:
+    """What must be set before a process starts."""
+    return {name: value for name, value in _imposed(plan, {**os.environ, **changes}).items() if value is not None}
+
+
+def _imposed(plan: Plan, given: Changes) -> dict[str, str | None]:
+    variables = {**given, "PYTHONUNBUFFERED": "1"}
+    if plan.hash_seed is not None:
+        variables["PYTHONHASHSEED"] = str(plan.hash_seed)
+    if plan.threads is not None:
+        variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(plan.threads))
+    if plan.deterministic_algorithms and variables.get("CUBLAS_WORKSPACE_CONFIG") is None:
+        variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    return variables

@@ -1,0 +1,33 @@
+"""The command lines of Open MPI's and MPICH's mpirun."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from trainprint.core.engine_settings import EngineSettings
+from trainprint.core.errors import UsageError
+from trainprint.launch.rank_supervisor import keeper_command
+
+
+def mpirun_command(engine: EngineSettings, folder: Path) -> list[str]:
+    mpirun = shutil.which("mpirun")
+    if mpirun is None:
+        raise UsageError("engine=mpi needs mpirun, which is not on the PATH. Install Open MPI or MPICH.")
+    if engine.hostfile and not engine.hostfile.is_file():
+        raise UsageError(f"engine.hostfile={engine.hostfile} is not a file")
+    if _is_open_mpi(mpirun):
+        # By default it pins a rank to one core, whatever `threads` is, and refuses more ranks than cores.
+        hosts = ["--hostfile", str(engine.hostfile)] if engine.hostfile else ["--oversubscribe"]
+        return [mpirun, "-n", str(engine.ranks), "--bind-to", "none", *hosts, *keeper_command(folder, "openmpi")]
+    hosts = ["-f", str(engine.hostfile)] if engine.hostfile else []
+    return [mpirun, "-n", str(engine.ranks), *hosts, *keeper_command(folder, "mpich")]
+
+
+def _is_open_mpi(mpirun: str) -> bool:
+    try:
+        answer = subprocess.run(
+            [mpirun, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"cannot run {mpirun} --version: {error}") from error
+    return any(mark in answer.stdout + answer.stderr for mark in ("Open MPI", "OpenRTE", "open-mpi"))

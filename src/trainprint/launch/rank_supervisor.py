@@ -1,0 +1,89 @@
+"""What a launcher starts for each rank: `python -m trainprint.launch.rank_supervisor FOLDER LAUNCHER`.
+
+It runs the rank with a log of its own, posts how it ended, and ends it when the job is over. So a crash looks the same
+under every launcher, and none of them ends the other ranks before the parent has seen which was first.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from trainprint.core.job_dir import EXIT, LAYOUT, Board, Layout, Seat
+from trainprint.core.plan import JOB_VARIABLE
+
+_POLL_SECONDS = 0.2
+# The variables of the rank, the local rank and the number of local ranks.
+_PLACES = {
+    "torchrun": ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    "mpich": ("PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+}
+
+
+def keep(folder: Path, rank: int, local_rank: int, local_ranks: int) -> bool:
+    """False if the rank had to be stopped."""
+    board = Board(folder)
+    layout = Layout(**board.read(LAYOUT))
+    seat = _seat(layout, layout.first_rank + rank, local_rank, local_ranks)
+    variables = {**os.environ, **layout.variables, JOB_VARIABLE: str(folder)}
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    with (folder / f"rank-{seat.rank}.log").open("ab") as log:
+        child = subprocess.Popen(
+            child_command(folder, seat),
+            env={name: value for name, value in variables.items() if value is not None},
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+    code = None
+    try:
+        while code is None and not (signals or board.is_withdrawn() or _is_orphaned(layout)):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                code = child.wait(_POLL_SECONDS)
+    finally:
+        child.kill()
+        child.wait()
+    # A launcher that stops a job signals the rank as well as its keeper.
+    code = None if signals else code
+    with contextlib.suppress(OSError):
+        board.post_for(seat.rank, EXIT, {"code": code, "node": seat.node})
+    return code is not None
+
+
+def child_command(folder: Path, seat: Seat | None = None) -> list[str]:
+    """The process ends when its standard input does."""
+    command = [sys.executable, "-P", "-m", "trainprint.training.child", str(folder)]
+    return [*command, json.dumps(asdict(seat))] if seat else command
+
+
+def keeper_command(folder: Path, launcher: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "trainprint.launch.rank_supervisor", str(folder), launcher]
+
+
+def _seat(layout: Layout, rank: int, local_rank: int, local_ranks: int) -> Seat:
+    if hosts := layout.hosts:
+        local_rank, local_ranks = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    node = layout.node if socket.gethostname() == layout.host else socket.gethostname()
+    return Seat(rank, layout.ranks, local_rank, local_ranks, node, layout.rendezvous)
+
+
+def _is_orphaned(layout: Layout) -> bool:
+    if layout.parent is None or socket.gethostname() != layout.host:
+        return False
+    try:
+        os.kill(layout.parent, 0)
+    except OSError:
+        return True
+    return False
+
+
+if __name__ == "__main__":
+    place = [int(os.environ[name]) for name in _PLACES[sys.argv[2]]] if sys.argv[2] in _PLACES else [0, 0, 1]
+    sys.exit(0 if keep(Path(sys.argv[1]), *place) else 1)

@@ -1,0 +1,88 @@
+"""Watches the ranks of a job, whichever launcher started them, and says which one failed."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from trainprint.core.job_dir import ANSWER, EXIT, LOST_CONTACT, ROLL_CALL, STOP, Board
+from trainprint.launch.processes import Ending, describe_exit
+from trainprint.recorder.spool import read_summaries
+
+LAUNCHER_LOG = "launcher.log"
+_ROLL_CALL_SECONDS = 5
+_MOST_NAMED = 8
+
+
+class Launcher(Protocol):
+    """Starts a keeper for each rank."""
+
+    name: str
+
+    @property
+    def is_queued(self) -> bool:
+        """It waits for a scheduler, which is no hang."""
+
+    def wait(self, seconds: float) -> Ending | None:
+        """None while it runs."""
+
+    def stop(self) -> None:
+        """Leaves no process behind, and all that the ranks wrote in the job's folder."""
+
+
+class Ranks:
+    def __init__(self, launcher: Launcher, folder: Path, count: int) -> None:
+        self.name = launcher.name
+        self._launcher, self._board, self._count = launcher, Board(folder), count
+
+    @property
+    def is_queued(self) -> bool:
+        return self._launcher.is_queued
+
+    def wait(self, seconds: float) -> Ending | None:
+        ending = self._launcher.wait(seconds)
+        exits = self._board.by_rank(EXIT)
+        failed = {rank: left for rank, left in exits.items() if left["code"] not in (0, None)}
+        nodes = {rank: left["node"] for rank, left in exits.items()}
+        if failed:
+            rank = min(failed, key=lambda rank: failed[rank]["code"] == LOST_CONTACT)
+            code = failed[rank]["code"]
+            how = "lost contact with the others" if code == LOST_CONTACT else describe_exit(code)
+            return Ending("crashed", f"failed: {self._named([rank], nodes)} {how}")
+        if len(exits) == self._count and all(left["code"] == 0 for left in exits.values()):
+            return Ending("exited")
+        if ending is None:
+            return None
+        lost = [rank for rank in range(self._count) if rank not in exits]
+        lost = lost or [rank for rank, left in exits.items() if left["code"] is None]
+        how = f"{self.name} {ending.error or 'ended'}"
+        return Ending("crashed", f"failed: {how}, and {self._named(lost, nodes)} did not finish")
+
+    def find_hung(self) -> str:
+        """Those that do not answer, else those that the others wait for."""
+        self._board.post(ROLL_CALL)
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        while True:
+            answers, exits = self._board.by_rank(ANSWER), self._board.by_rank(EXIT)
+            silent = [rank for rank in range(self._count) if rank not in answers and rank not in exits]
+            if not silent or time.monotonic() > deadline:
+                break
+            if self._launcher.wait(0.1):
+                time.sleep(0.1)
+        nodes = {rank: answer["node"] for rank, answer in answers.items()}
+        if silent:
+            return f"{self._named(silent, nodes)} hung, and gave no answer"
+        least = min((answer["progress"] for answer in answers.values()), default=0)
+        behind = [rank for rank, answer in answers.items() if answer["progress"] == least]
+        if len(behind) == self._count > 1 or not behind:
+            return "all ranks stood at the same place, so look at the network and the devices"
+        return f"{self._named(behind, nodes)} hung"
+
+    def stop(self) -> None:
+        self._board.post(STOP)
+        self._launcher.stop()
+
+    def _named(self, ranks: list[int], nodes: Mapping[int, Any]) -> str:
+        nodes = {summary.rank: summary.host for summary, _ in read_summaries(self._board.folder)} | dict(nodes)
+        names = [f"rank {rank} on {nodes[rank]}" if rank in nodes else f"rank {rank}" for rank in ranks[:_MOST_NAMED]]
+        return ", ".join(names) + (f" and {len(ranks) - len(names)} more" if len(ranks) > len(names) else "")

@@ -1,0 +1,161 @@
+"""How commands on hosts that share only the store find each other, and pass files.
+
+The first task posts a call. The others answer every call that they see, and join the one whose roster has their own
+random mark, so that what a killed job left behind misleads nobody. Its files go when the meeting ends.
+"""
+
+import contextlib
+import hashlib
+import json
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainprint.core.errors import EvidenceError, StoreError, UsageError
+from trainprint.store.files import Files
+
+_BEAT_SECONDS = 10
+_SILENCE_SECONDS = 120
+_PARTING_SECONDS = 10
+
+
+class Meeting:
+    def __init__(self, files: Files, name: str, task: int, size: int) -> None:
+        self.task, self.size = task, size
+        self.pause = 0.1 + size / 500
+        """Seconds between two looks at the store, which all tasks share."""
+        self._files = files
+        self._folder = f"meetings/{hashlib.sha256(f'{name} {size}'.encode()).hexdigest()[:24]}"
+        self._call = ""
+        self._is_over = threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heard: tuple[set[str], float] = (set(), time.monotonic())
+
+    def open(self, workload: str, seconds: float) -> list[str]:
+        """Waits for every task, and returns their hosts. All must have been given the same `workload`."""
+        own = {"mark": secrets.token_hex(8), "host": socket.gethostname(), "workload": workload}
+        roster = self._join(own, seconds) if self.task else self._convene(own, seconds)
+        if odd := [task for task, each in enumerate(roster) if each["workload"] != roster[0]["workload"]]:
+            raise UsageError(f"task {odd[0]} was given other settings than task 0. All must run the same command.")
+        return [each["host"] for each in roster]
+
+    def close(self, *, in_order: bool) -> None:
+        """A launcher ends all tasks when one fails, so none leaves before the first has said all that it has to."""
+        if not self._call:
+            return
+        seconds = _PARTING_SECONDS if in_order else 0
+        with contextlib.suppress(EvidenceError):
+            if self.task:
+                while in_order and "end" not in self.listen():
+                    time.sleep(self.pause)
+                self.post(f"bye-{self.task}")
+                self.wait_until(lambda names: "end" not in names, seconds)
+                return
+            self._is_over.set()
+            self._heart.join()
+            self.post("end")
+            self.wait_until(lambda names: len(self.tasks_gone(names)) == self.size - 1, max(seconds, 2))
+            self.discard(sorted(self.names(), key=lambda name: name == "end"))
+
+    def post(self, name: str, content: Any = None) -> None:
+        self.put(name, json.dumps(content).encode())
+
+    def put(self, name: str, content: bytes | Path) -> None:
+        try:
+            self._files.create(self._path(name), content)
+        except StoreError:
+            # The meeting before this one may just have removed the folder.
+            self._files.create(self._path(name), content)
+
+    def read(self, name: str) -> Any:
+        with self._files.open(self._path(name)) as file:
+            return json.load(file)
+
+    def fetch(self, name: str, target: Path) -> None:
+        draft = target.with_name(f".{target.name}")
+        with self._files.open(self._path(name)) as source, draft.open("wb") as copy:
+            while block := source.read(1 << 20):
+                copy.write(block)
+        draft.replace(target)
+
+    def names(self) -> set[str]:
+        prefix = f"{self._call}."
+        return {name.removeprefix(prefix) for name in self._files.names(self._folder) if name.startswith(prefix)}
+
+    def listen(self) -> set[str]:
+        """The names, for a task that waits on the first. Raises once that has been silent for too long."""
+        names = self.names()
+        if (beats := {name for name in names if name.startswith("beat-")}) != self._heard[0]:
+            self._heard = beats, time.monotonic()
+        if "call" not in names or time.monotonic() > self._heard[1] + _SILENCE_SECONDS:
+            raise EvidenceError("task 0, which stores the run and gives the verdict, has gone")
+        return names
+
+    def discard(self, names: list[str]) -> None:
+        for name in names:
+            self._files.delete(self._path(name))
+
+    def tasks_gone(self, names: set[str]) -> list[int]:
+        return [task for task in range(1, self.size) if f"bye-{task}" in names]
+
+    def wait_until(self, holds: Callable[[set[str]], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not holds(self.names()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(self.pause)
+        return True
+
+    def _convene(self, own: dict[str, str], seconds: float) -> list[dict[str, str]]:
+        self._call = own["mark"]
+        self._heart.start()
+        self.post("call")
+        hellos = [f"hello-{task}" for task in range(1, self.size)]
+        if not self.wait_until(lambda names: names.issuperset(hellos), seconds):
+            names = self.names()
+            raise self._absent(next((task for task, name in enumerate(hellos, 1) if name not in names), 1), seconds)
+        roster = [own, *map(self.read, hellos)]
+        self.post("roster", roster)
+        for name in self._files.names(self._folder):
+            if not name.startswith(self._call):
+                self._files.delete(f"{self._folder}/{name}")
+        return roster
+
+    def _join(self, own: dict[str, str], seconds: float) -> list[dict[str, str]]:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            names = self._files.names(self._folder)
+            for call in (name.removesuffix(".call") for name in names if name.endswith(".call")):
+                self._call = call
+                if f"{call}.roster" not in names:
+                    self.post(f"hello-{self.task}", own)
+                    continue
+                with contextlib.suppress(FileNotFoundError):
+                    roster: list[dict[str, str]] = self.read("roster")
+                    if roster[self.task] == own:
+                        self._heard = (set(), time.monotonic())
+                        return roster
+            self._call = ""
+            time.sleep(self.pause)
+        raise self._absent(0, seconds)
+
+    def _absent(self, task: int, seconds: float) -> EvidenceError:
+        return EvidenceError(
+            f"task {task} of {self.size} did not join within {seconds:g} s (timeout). Every task must run the same "
+            f"command, with a store that all of them share; here it is '{self._files.location}'."
+        )
+
+    def _beat(self) -> None:
+        count = 0
+        while not self._is_over.wait(_BEAT_SECONDS):
+            count += 1
+            with contextlib.suppress(StoreError):
+                self.post(f"beat-{count}")
+                self.discard([f"beat-{count - 1}"])
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{self._call}.{name}"

@@ -1,0 +1,94 @@
+"""Executions of one job, one after another, with as little idle time between them as is sound."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
+from pathlib import Path
+
+from trainprint.core.job_dir import Board
+from trainprint.core.plan import Plan
+from trainprint.core.settings import Settings
+from trainprint.launch.execution import Execution
+from trainprint.launch.launchers import environment
+from trainprint.launch.multi_node import LEADING
+from trainprint.launch.processes import Ending, Launch
+from trainprint.launch.ranks import Launcher
+from trainprint.training.resident import NEXT_JOB, POLL_SECONDS, TRAINED
+
+Repeats = Generator[Execution, None, None]
+
+
+def repeats(settings: Settings, of_run: str) -> Repeats:
+    """Each is ready to train, and lasts until the next is asked for. Close the generator to end its processes."""
+    workload = settings.workload
+    # Only our own workloads are known to keep nothing from one training to the next.
+    if workload and workload.target.startswith("trainprint.") and settings.engine.name == "single":
+        with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
+            resident = _Resident(Path(folder))
+            try:
+                yield from _in_turn(lambda: _ResidentExecution(settings, of_run, resident), ahead=False)
+            finally:
+                resident.end()
+    else:
+        # The other tasks of a party take one order at a time.
+        ahead = LEADING.get() is None
+        yield from _in_turn(lambda: Execution(settings, rerun_of=of_run, show_output=False), ahead=ahead)
+
+
+def _in_turn(make: Callable[[], Execution], *, ahead: bool) -> Repeats:
+    """With `ahead`, the next one's processes load torch while this one trains."""
+    with ExitStack() as waiting:
+        upcoming = None
+        while True:
+            execution = upcoming or waiting.enter_context(make())
+            with waiting.pop_all():
+                upcoming = waiting.enter_context(make()) if ahead else None
+                yield execution
+
+
+class _Resident:
+    """The launcher of each job in turn. Its process is started anew after any job that it did not finish."""
+
+    is_queued = False
+    name = "process"
+
+    def __init__(self, folder: Path) -> None:
+        self._board = Board(folder)
+        self._process: Launch | None = None
+
+    def take(self, plan: Plan) -> None:
+        self._job = Board(Path(plan.folder))
+        self._board.post(NEXT_JOB, plan.folder)
+        if self._process is None:
+            folder = self._board.folder
+            command = [sys.executable, "-P", "-m", "trainprint.training.resident", str(folder)]
+            self._process = Launch(command, folder, environment(plan, {}), log="start.log", hold_stdin=True)
+
+    def wait(self, seconds: float) -> Ending | None:
+        assert self._process is not None
+        deadline = time.monotonic() + seconds
+        while not self._job.has(TRAINED):
+            if (ending := self._process.wait(POLL_SECONDS)) or time.monotonic() > deadline:
+                return ending
+        return Ending("exited")
+
+    def stop(self) -> None:
+        if not self._job.has(TRAINED):
+            self.end()
+
+    def end(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.stop()
+
+
+class _ResidentExecution(Execution):
+    def __init__(self, settings: Settings, of_run: str, resident: _Resident) -> None:
+        super().__init__(settings, rerun_of=of_run)
+        self._resident = resident
+
+    def _start(self) -> Launcher:
+        self._resident.take(self.plan)
+        return self._resident

@@ -1,0 +1,1 @@
+"""Watches a training, and takes the digest of each of its tensors."""

@@ -1,0 +1,245 @@
+"""Watches a training without changing its bits, and tells the recorder.
+
+Modules are watched by wrapping `nn.Module.__call__`. Hooks on a module would turn off fast paths that round
+differently, and global hooks see no keyword arguments.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from trainprint.recorder import torch_internals
+from trainprint.recorder.local_gradients import LocalGradients
+from trainprint.recorder.names import Model, unwrap
+from trainprint.recorder.nesting import tensors_in
+from trainprint.recorder.recorder import Recorder
+from trainprint.recorder.torch_internals import compiler_callback, graph_task_id, inside_functorch, never_compiled
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Hooks:
+    """With `after_step`, it finds the models, optimizers and losses itself, and each optimizer step ends a step.
+
+    Without, it watches only what the recorder has been given, and the caller ends the steps.
+    """
+
+    def __init__(self, recorder: Recorder, after_step: Callable[[], None] | None = None) -> None:
+        self.active = True
+        self.stack: list[str] = []
+        """The names of the modules that are running, outermost first."""
+        self._recorder = recorder
+        self._after_step = after_step
+        self._thread: int | None = None
+        self._calls = 0
+        self._stepping: list[Optimizer] = []
+        self._in_closure = False
+        self._optimizer_steps = 0
+        self._unscaled: list[torch.Tensor] = []
+        self._local_gradients = LocalGradients(recorder)
+        self._undo = ExitStack()
+        self._undo.callback(self._local_gradients.remove)
+
+    @property
+    def phase(self) -> str:
+        """Outside a backward pass."""
+        return "optimizer" if self._stepping and not self._in_closure else "forward"
+
+    def install(self) -> None:
+        self._wrap(nn.Module, "__call__", self._module_call)
+        self._wrap(torch.autograd, "backward", self._backward)
+        self._wrap(torch.amp.GradScaler, "scale", self._scale)
+        self._wrap(torch.amp.GradScaler, "step", self._scaler_step)
+        self._undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
+        self._undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
+        _INSTALLED.add(self)
+
+    def remove(self) -> None:
+        self.active = False
+        self._undo.close()
+
+    def after_fork(self) -> None:
+        """A forked copy of a recording process is a data worker. One forked earlier may be a rank."""
+        self._thread = None
+        self.active = self.active and not self._recorder.started and self._after_step is not None
+
+    def _wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        original = getattr(owner, name)
+        wrapper = never_compiled(callees=False)(make(original))
+        setattr(owner, name, wrapper)
+
+        @self._undo.callback
+        def restore() -> None:
+            # If somebody has wrapped it since, ours stays in place, switched off.
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, original)
+
+    def _module_call(self, original: Any) -> Any:
+        is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
+        recorder, by_module, stack = self._recorder, self._recorder.models.by_module, self.stack
+
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or compiler_callback() or graph_task_id() != -1 or inside_functorch() or not self.active:
+                return original(module, *args, **kwargs)
+            if self._thread != this_thread() and self._thread is not None:
+                return original(module, *args, **kwargs)
+            found = by_module.get(id(module)) or self._identify(module)
+            if found is None:
+                return original(module, *args, **kwargs)
+            name, model = found
+            evaluating = False
+            if not stack:
+                evaluating = self._enter_model(module, name, model, (args, kwargs))
+            self._calls = calls = self._calls + 1
+            stack.append(name)
+            try:
+                output = original(module, *args, **kwargs)
+            finally:
+                stack.pop()
+            # No loss follows an evaluation, so the model's own result stands for what came after its last module.
+            if self._calls == calls or evaluating:
+                recorder.add_output(name, output)
+            return output
+
+        return __call__
+
+    def _identify(self, module: nn.Module) -> tuple[str, Model] | None:
+        """None for what is no part of a model: a wrapper, a loss, a transform of the data."""
+        models = self._recorder.models
+        inner = unwrap(module)
+        if inner is not module and not torch_internals.is_compiled(module):
+            return None
+        if id(inner) not in models.by_module and next(inner.parameters(), None) is not None:
+            if self._after_step is None:
+                for model in models.known if self.stack else ():
+                    models.rescan(model)
+            elif not self._in_data_worker():
+                models.discover(inner)
+        return models.by_module.get(id(inner))
+
+    def _in_data_worker(self) -> bool:
+        self.active = self.active and torch.utils.data.get_worker_info() is None
+        return not self.active
+
+    def _enter_model(self, module: nn.Module, name: str, model: Model, arguments: _Arguments) -> bool:
+        self._thread = threading.get_ident()
+        evaluating = not module.training and not torch.is_grad_enabled()
+        self._recorder.enter_model(model, name, evaluating, *arguments)
+        self._local_gradients.watch(model)
+        return evaluating
+
+    def _backward(self, original: Any) -> Any:
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                self._before_backward(tensors)
+            return original(tensors, *args, **kwargs)
+
+        return backward
+
+    @never_compiled(callees=True)
+    def _before_backward(self, tensors: Any) -> None:
+        if self.active and graph_task_id() == -1 and not inside_functorch() and not self._in_data_worker():
+            if not self._in_closure:
+                # Left over from a step that raised, if the script caught that and went on.
+                self._stepping.clear()
+            losses, self._unscaled = self._unscaled or [tensor for _, tensor in tensors_in(tensors)], []
+            self._recorder.before_backward(losses, record_losses=self._after_step is not None)
+
+    def _scale(self, original: Any) -> Any:
+        def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+            if not torch.compiler.is_compiling() and self.active:
+                self._unscaled = [tensor for _, tensor in tensors_in(outputs)]
+            return original(scaler, outputs)
+
+        return scale
+
+    def _scaler_step(self, original: Any) -> Any:
+        def step(scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(scaler, optimizer, *args, **kwargs)
+            before = self._optimizer_steps
+            result = original(scaler, optimizer, *args, **kwargs)
+            if self._optimizer_steps == before:
+                # Loss scaling skipped the step. It counts all the same.
+                self._optimizer_begins(optimizer, None)
+                self._optimizer_ends(optimizer)
+            return result
+
+        return step
+
+    @never_compiled(callees=False)
+    def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | None:
+        if torch.compiler.is_compiling():
+            # torch's own optimizers break the graph around their step anyway. This makes our hooks run outside it.
+            if type(optimizer).__module__.startswith("torch.optim."):
+                torch_internals.break_graph()
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        watched_closure = self._optimizer_begins(optimizer, closure if callable(closure) else None)
+        if watched_closure is None:
+            return None
+        if len(args) > 1:
+            return (args[0], watched_closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": watched_closure}
+
+    @never_compiled(callees=False)
+    def _after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._optimizer_ends(optimizer)
+
+    @never_compiled(callees=True)
+    def _optimizer_begins(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Callable[[], Any] | None:
+        """A closure computes the gradients inside the step, so it comes back wrapped."""
+        recorder = self._recorder
+        if not self.active or not (self._after_step or self._stepping or optimizer in recorder.optimizers):
+            return None
+        self._stepping.append(optimizer)
+        # super().step() and optimizers that wrap others fire the hooks again.
+        if len(self._stepping) > 1:
+            return None
+        if closure is None:
+            recorder.add_gradients(optimizer)
+            return None
+
+        def watched_closure() -> Any:
+            self._in_closure = True
+            try:
+                loss = closure()
+            finally:
+                self._in_closure = False
+            recorder.add_gradients(optimizer)
+            return loss
+
+        return watched_closure
+
+    @never_compiled(callees=True)
+    def _optimizer_ends(self, optimizer: Optimizer) -> None:
+        if not self.active or optimizer not in self._stepping:
+            return
+        self._stepping.pop()
+        if self._stepping:
+            return
+        self._optimizer_steps += 1
+        if self._after_step:
+            self._recorder.optimizers = [optimizer]
+            self._recorder.end_step()
+            self._after_step()
+
+
+_INSTALLED: weakref.WeakSet[Hooks] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for hooks in _INSTALLED:
+        hooks.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,158 @@
+"""Digests every operator of one step, for `explain`."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from types import FrameType
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainprint.digests.queue import DigestQueue
+from trainprint.digests.tensors import UnreadableTensorError, describe
+from trainprint.digests.value import DIGEST_BYTES
+from trainprint.recorder import torch_internals
+from trainprint.recorder.generators import generator_digests
+from trainprint.recorder.hooks import Hooks
+from trainprint.recorder.operator_roles import roles_of
+from trainprint.recorder.recorder import Recorder
+from trainprint.recorder.reproducer import KeptOperator, sample_of
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUR_MODELS = f"{_OURS}workloads{os.sep}"
+
+
+def trace_operators(recorder: Recorder, hooks: Hooks) -> None:
+    """Does nothing unless the plan asks for it."""
+    if recorder.plan.operators is not None:
+        recorder.listener = tracer = OperatorTracer(recorder, hooks)
+        # From now on for the first step, since the recorder learns of that only once it is under way.
+        tracer.step_begins(recorder.plan.first_step)
+
+
+class OperatorTracer(TorchDispatchMode):
+    def __init__(self, recorder: Recorder, hooks: Hooks) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        assert recorder.plan.operators is not None
+        self._recorder, self._hooks, self._options = recorder, hooks, recorder.plan.operators
+        self._pid: int | None = None
+        self._entered = ExitStack()
+        self._queue = DigestQueue()
+        self._rows: list[dict[str, Any]] = []
+        self._forward_places: dict[int, tuple[str | None, str | None]] = {}
+        # By id, and weak, since a freed tensor's id passes to another.
+        self._seen_by_optimizer: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+    def step_begins(self, step: int) -> None:
+        if step == self._options["step"] and self._pid is None:
+            self._pid = os.getpid()
+            self._entered.enter_context(self)
+
+    def step_ends(self, step: int) -> None:
+        if step == self._options["step"] and self._pid:
+            self._pid = 0
+            self._entered.close()
+            digests = self._queue.drain()
+            values = (digests[start : start + DIGEST_BYTES].hex() for start in range(0, len(digests), DIGEST_BYTES))
+            for row in self._rows:
+                for tensor in (*row["inputs"], *row["outputs"]):
+                    tensor["digest"] = next(values)
+            Path(self._recorder.plan.folder, f"operators-{self._rank}.json").write_text(json.dumps(self._rows))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        roles = roles_of(func)
+        if roles.skipped or self._pid != os.getpid():
+            result = func(*args, **kwargs)
+            if torch_internals.graph_task_id() == -1 and torch.is_grad_enabled():
+                self._place("forward")
+            return result
+        phase = "backward" if torch_internals.graph_task_id() != -1 else self._hooks.phase
+        module, source = self._place(phase)
+        inputs = list(_tensors(roles.read(args, kwargs)))
+        if phase == "optimizer":
+            # Its operators read what the one before has just written, and that was digested as an output.
+            inputs = [tensor for tensor in inputs if id(tensor) not in self._seen_by_optimizer]
+        row: dict[str, Any] = {
+            "operator": str(func),
+            "phase": phase,
+            "module": module,
+            "source": source,
+            "generator": None,
+        }
+        row["shapes"] = [list(describe(tensor)[1]) for tensor in _tensors([*args, *kwargs.values()])]
+        row["inputs"] = self._digest(inputs)
+        if roles.random:
+            row["generator"] = self._generator_state(args, kwargs)
+        kept = KeptOperator(func, args, kwargs) if self._is_kept() else None
+
+        result = func(*args, **kwargs)
+
+        outputs = list(_tensors(roles.written(args, kwargs, result)))
+        row["outputs"] = self._digest(outputs, sample=bool(self._options.get("sample")))
+        if phase == "optimizer":
+            self._seen_by_optimizer.update({id(tensor): tensor for tensor in outputs})
+        if kept:
+            kept.save(Path(self._recorder.plan.folder, "kept"), outputs, result)
+        self._rows.append(row)
+        return result
+
+    @property
+    def _rank(self) -> int:
+        return self._recorder.summary.rank
+
+    def _is_kept(self) -> bool:
+        return self._options.get("keep") == [self._rank, len(self._rows)]
+
+    def _digest(self, tensors: list[torch.Tensor], *, sample: bool = False) -> list[dict[str, Any]]:
+        described = []
+        for tensor in tensors:
+            try:
+                self._queue.add(tensor)
+            except UnreadableTensorError:
+                continue
+            dtype, shape = describe(tensor)
+            described.append({"dtype": dtype, "shape": shape, "sample": sample_of(tensor) if sample else None})
+        return described
+
+    def _generator_state(self, args: Any, kwargs: dict[str, Any]) -> str:
+        if generator := next((item for item in (*args, *kwargs.values()) if isinstance(item, torch.Generator)), None):
+            return str(hash(tuple(generator.get_state().tolist())))
+        device = kwargs.get("device") or next((tensor.device for tensor in _tensors(args)), torch.device("cpu"))
+        return " ".join(state for name, state in generator_digests(device).items() if name.startswith("torch"))
+
+    def _place(self, phase: str) -> tuple[str | None, str | None]:
+        """A backward operator has the module and the line of the forward operator that it differentiates."""
+        if phase == "backward":
+            return self._forward_places.get(torch_internals.running_node_number(), (None, None))
+        stack = self._hooks.stack
+        place = (stack[-1] if stack else None, _source_line(sys._getframe(2)))
+        self._forward_places.setdefault(torch_internals.newest_node_number(), place)
+        return place
+
+
+def _tensors(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _source_line(frame: FrameType | None) -> str | None:
+    """The user's own line if there is one on the stack, else that of the library that called torch."""
+    fallback = None
+    while frame:
+        path = frame.f_code.co_filename
+        if not path.startswith((_TORCH, _OURS, "<frozen")) or path.startswith(_OUR_MODELS):
+            if "site-packages" not in path or path.startswith(_OUR_MODELS):
+                return f"{path}:{frame.f_lineno}"
+            fallback = fallback or f"{path}:{frame.f_lineno}"
+        frame = frame.f_back
+    return fallback

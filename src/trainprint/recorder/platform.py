@@ -1,0 +1,119 @@
+"""All that may move the bits of a training and is no part of its workload."""
+
+import functools
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainprint.core.plan import NUMERIC_VARIABLES
+
+_MODEL_LIBRARIES = ("transformers", "torchao")
+
+
+def describe_platform(device: torch.device) -> dict[str, Any]:
+    backends: Any = torch.backends
+    fields = {
+        "device_type": device.type,
+        "device_model": describe_device(device)["model"],
+        "cpu_vendor": _cpu_vendor(),
+        "cpu_capability": backends.cpu.get_cpu_capability(),
+        "python": platform.python_version(),
+        "libc": "-".join(platform.libc_ver()),
+        "torch": str(torch.__version__),
+        "mkldnn_enabled": backends.mkldnn.enabled,
+        "mkldnn_fp32_precision": backends.mkldnn.matmul.fp32_precision,
+    }
+    fields |= {name: sys.modules[name].__version__ for name in _MODEL_LIBRARIES if name in sys.modules}
+    if device.type == "cuda":
+        fields |= _cuda_fields()
+    elif device.type != "cpu":
+        fields[device.type] = getattr(torch.version, device.type, None)
+    return fields | {name: os.environ.get(name) for name in NUMERIC_VARIABLES}
+
+
+def describe_optimizers(optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, Any]:
+    """A script may take its hyperparameters from anywhere, and other ones are no fault of the machine."""
+    described = [
+        f"{type(optimizer).__name__}({', '.join(_plain_settings(group))})"
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+    ]
+    return {"optimizer": "; ".join(dict.fromkeys(described))}
+
+
+def _plain_settings(group: dict[str, Any]) -> list[str]:
+    return [f"{name}={value}" for name, value in group.items() if value and isinstance(value, float | int | tuple)]
+
+
+def _cuda_fields() -> dict[str, Any]:
+    backends: Any = torch.backends
+    has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
+    return {
+        "cuda": torch.version.cuda or torch.version.hip,
+        "cudnn": backends.cudnn.version(),
+        "cublas": _cublas_version(),
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
+        "driver": _driver_version(),
+        "matmul_fp32_precision": backends.cuda.matmul.fp32_precision,
+        "cudnn_fp32_precision": backends.cudnn.conv.fp32_precision,
+        "cudnn_benchmark": backends.cudnn.benchmark,
+        "fp16_reduced_precision_reduction": backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+        "bf16_reduced_precision_reduction": backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+    }
+
+
+@functools.cache
+def _cublas_version() -> str | None:
+    """The wheel's version, else the name of the library that is loaded, which ends in its version."""
+    for name in ("nvidia-cublas", "nvidia-cublas-cu12"):
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return _search("/proc/self/maps", r"/lib(?:cublas|rocblas)\.so\.([\d.]+)")
+
+
+def _driver_version() -> str | None:
+    return _search("/proc/driver/nvidia/version", r"\s(\d+\.\d+(?:\.\d+)?)\s") or _search(
+        "/sys/module/amdgpu/version", r"(\S+)"
+    )
+
+
+@functools.cache
+def _cpu_vendor() -> str:
+    return _search("/proc/cpuinfo", r"(?:vendor_id|CPU implementer)\s*:\s*(\S+)") or platform.machine()
+
+
+def _search(path: str, pattern: str) -> str | None:
+    try:
+        found = re.search(pattern, Path(path).read_text())
+    except OSError:
+        return None
+    return found[1] if found else None
+
+
+def describe_device(device: torch.device) -> dict[str, str | None]:
+    if device.type == "cpu":
+        return {"name": "cpu", "model": _cpu_model(), "uuid": None, "pci": None}
+    read_properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    properties = read_properties(device) if read_properties else None
+    uuid = getattr(properties, "uuid", None)
+    address: list[Any] = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    return {
+        "name": str(device),
+        "model": getattr(properties, "name", None),
+        "uuid": None if uuid is None else str(uuid),
+        "pci": None if None in address else "{:04x}:{:02x}:{:02x}.0".format(*address),
+    }
+
+
+def _cpu_model() -> str | None:
+    named = _search("/proc/cpuinfo", r"(?m)^model name\s*:\s*(.+)$")
+    return named.strip() if named else platform.processor() or platform.machine() or None

@@ -1,0 +1,309 @@
+"""What is recorded of a training, step by step. hooks.py tells it what the training does."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import perf_counter_ns
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainprint.core.plan import Plan
+from trainprint.digests.logical_bytes import unobserved
+from trainprint.digests.value import DIGEST_BYTES
+from trainprint.metrics.meters import peak_device_memory, peak_host_memory
+from trainprint.recorder import torch_internals
+from trainprint.recorder.blocks import Block, Keys
+from trainprint.recorder.faults import FaultPlanter
+from trainprint.recorder.generators import generator_digests
+from trainprint.recorder.names import Model, Models, Named
+from trainprint.recorder.nesting import tensors_in
+from trainprint.recorder.platform import describe_device, describe_platform
+from trainprint.recorder.spool import Spool, Summary
+from trainprint.recorder.state import StateReader
+from trainprint.recorder.stats import any_nonfinite
+
+_MOST_HELD_ROWS = 1 << 16
+_WHOLE_MODEL = "(model)"
+
+
+class StepListener(Protocol):
+    def step_begins(self, step: int) -> None: ...
+
+    def step_ends(self, step: int) -> None: ...
+
+
+class Recorder:
+    """One process's trace. It needs `start`, then `end_step` for each step, then `close`."""
+
+    def __init__(self, plan: Plan, more_platform: Callable[[], Mapping[str, Any]] = dict) -> None:
+        self.plan = plan
+        self.models = Models()
+        self.optimizers: list[Optimizer] = []
+        """Those whose state is recorded at the end of the step."""
+        self.summary = Summary(first_step=plan.first_step, last_step=plan.first_step - 1, planned_steps=plan.last_step)
+        self.listener: StepListener | None = None
+        self.spent_ns = 0
+        """On fingerprinting, since the last step ended."""
+        self.started = False
+        self.closed = False
+        self._more_platform = more_platform
+        self._keys = Keys()
+        self._state = StateReader(self.models)
+        self._fault = FaultPlanter(plan.fault) if plan.fault else None
+        self._in_play: dict[Model, nn.Module | None] = {}
+        self._last_state: tuple[list[Model], list[Optimizer]] = ([], [])
+        self._losses: list[float | torch.Tensor] = []
+        self._loss_row: int | None = None
+        self._timed_steps, self._spent_total_ns = 0, 0
+        self._device = torch.device("cpu")
+        self._initial: Block | None = self._open(plan.first_step - 1, always=True)
+        self._step = self._open(plan.first_step)
+        self.block = self._step
+        """Where rows go now: the step's block, or that of an evaluation after the step before."""
+
+    def start(self, tensors: Iterable[torch.Tensor]) -> None:
+        """`tensors` are some of the training's, and tell its device."""
+        self.started = True
+        self._device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), self._device)
+        summary = self.summary
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            summary.rank, summary.world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        elif "TORCHELASTIC_RUN_ID" in os.environ and summary.local_ranks:
+            summary.rank, summary.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if self._fault and not self._fault.is_for(summary.rank):
+            self._fault = None
+        summary.device = dict(describe_device(self._device))
+        self._spool = Spool(self.plan.folder)
+        self._initial_generators = generator_digests(self._device)
+        self._describe()
+        if self.listener:
+            self.listener.step_begins(self._step.step)
+        self._clock = perf_counter_ns()
+
+    def note(self, text: str) -> None:
+        if text not in self.summary.notes:
+            self.summary.notes.append(text)
+
+    def add(self, kind: str, name: str, tensor: torch.Tensor) -> None:
+        began = perf_counter_ns()
+        if self._fault:
+            self._fault.offer(self.block.step, kind, [(name, tensor)])
+        self.block.add(kind, name, tensor)
+        self.spent_ns += perf_counter_ns() - began
+
+    def use_model(self, model: Model) -> None:
+        """Brings a model into this step. Its first use records its initial weights."""
+        self._in_play[model] = model.root()
+        if model.started:
+            return
+        model.started = True
+        parameters = model.parameters()
+        if not self.started:
+            self.start(tensor for _, tensor in parameters)
+        began = perf_counter_ns()
+        self._add_many(self._initial or self._step, "weight", parameters)
+        self._add_many(self._initial or self._step, "buffer", model.buffers())
+        self.spent_ns += perf_counter_ns() - began
+
+    def enter_model(
+        self, model: Model, name: str, evaluating: bool, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self.use_model(model)
+        # An evaluation belongs to the step before it, so that a run resumed from there lines up with this one.
+        if evaluating and model.trained and not self._step.ids and self._initial is None:
+            if self.block is self._step:
+                self.block = self._open(self._step.step - 1)
+        else:
+            self._end_evaluation()
+        if len(self.block.ids) > _MOST_HELD_ROWS:
+            self._write(self.block)
+            self._loss_row = None
+        for key, value in (*enumerate(args), *kwargs.items()):
+            for path, tensor in tensors_in(value):
+                # What autograd has seen was computed here, so a difference in it is no difference in the data.
+                kind = "input" if tensor.grad_fn is None else "activation"
+                self.add(kind, f"{name}:{key}{path}" if name else f"{key}{path}", tensor)
+
+    def add_output(self, name: str, output: Any) -> None:
+        name = name or _WHOLE_MODEL
+        if isinstance(output, torch.Tensor):
+            self.add("activation", name, output)
+        else:
+            for position, (path, tensor) in enumerate(tensors_in(output)):
+                self.add("activation", name + path if position else name, tensor)
+
+    def before_backward(self, losses: list[torch.Tensor], *, record_losses: bool) -> None:
+        if not self.started:
+            self.start(losses)
+        self._end_evaluation()
+        for loss in losses:
+            for target in torch_internals.loss_targets(loss):
+                self.add("input" if target.grad_fn is None else "activation", "target", target)
+        self._loss_row = len(self.block.ids)
+        if record_losses:
+            self._add_losses([("loss", loss) for loss in losses])
+
+    def add_gradients(self, optimizer: Optimizer) -> None:
+        began = perf_counter_ns()
+        self._end_evaluation()
+        models, named = self._state.parameters_of(optimizer)
+        if not self.started:
+            self.start(tensor for _, tensor in named)
+        spent = self.spent_ns
+        for model in models:
+            model.trained = True
+            self.use_model(model)
+        if self._initial:
+            self._add_many(self._initial, "weight", self._state.loose_parameters([optimizer]))
+            self._add_many(self._initial, "optimizer", self._state.optimizer_state([optimizer]))
+        gradients = [(name, gradient) for name, tensor in reversed(named) if (gradient := tensor.grad) is not None]
+        self._add_many(self._step, "gradient", gradients)
+        self.spent_ns = spent + perf_counter_ns() - began
+
+    def end_step(self, loss: Any = None, time_ms: float | None = None) -> None:
+        """`time_ms` is the step's time without fingerprinting; by default, that since the last step ended."""
+        began = perf_counter_ns()
+        if not self.started:
+            self.start(())
+        self._end_evaluation()
+        block = self._step
+        if self.listener:
+            self.listener.step_ends(block.step)
+        first_loss_row = len(block.ids)
+        if loss is not None:
+            self._add_losses([(f"loss{path}", tensor) for path, tensor in tensors_in(_as_tensors(loss))])
+        # The caller names its loss after the optimizer has run; the trace has it where it was computed.
+        moved = None if self._loss_row is None else (first_loss_row, len(block.ids), self._loss_row)
+        self._last_state = (list(self._in_play), list(self.optimizers))
+        self._add_state(block)
+        line: dict[str, Any] = {
+            "loss": self._mean_loss(),
+            "time_ms": max(0, began - self._clock - self.spent_ns) / 1e6 if time_ms is None else time_ms,
+        }
+        if "rng" in block.kinds:
+            line["rng"] = generator_digests(self._device)
+        self._write(block, line, moved)
+        self.summary.last_step = block.step
+        self._timed_steps += 1
+        self._spent_total_ns += self.spent_ns + perf_counter_ns() - began
+        if block.step == self.plan.first_step:
+            self._describe()
+        self.block = self._step = self._open(block.step + 1)
+        self._in_play, self._loss_row, self.spent_ns = {}, None, 0
+        if self.listener:
+            self.listener.step_begins(self._step.step)
+        self._clock = perf_counter_ns()
+
+    def close(self, status: str, error: str | None = None) -> None:
+        if self.closed or not self.started:
+            return
+        self.closed = True
+        summary = self.summary
+        if self.listener:
+            self.listener.step_ends(self._step.step)
+        try:
+            self._end_evaluation()
+            if status == "complete" and self._timed_steps:
+                self._size_final_state()
+            self._write(self._step)
+        except RuntimeError:
+            # The device that failed the training may fail this too. The steps before are written.
+            if status == "complete":
+                raise
+        if torch_internals.anything_was_compiled():
+            self.note(
+                "Left out: the inputs and activations inside torch.compile, where watching would change the graph."
+            )
+        if self._keys.unreadable:
+            self.note(f"Left out, as they held no readable bits: {', '.join(sorted(self._keys.unreadable)[:8])}.")
+        summary.status, summary.error = status, error
+        summary.metrics |= {
+            "fingerprint_time_mean_ms": self._spent_total_ns / 1e6 / self._timed_steps if self._timed_steps else None,
+            "peak_host_memory_bytes": peak_host_memory(),
+            "peak_device_memory_bytes": peak_device_memory(self._device),
+        }
+        if self._fault:
+            summary.fault_problem = self._fault.problem()
+        summary.platform |= self._more_platform()
+        self._spool.save(summary)
+        self._spool.close()
+
+    def _open(self, step: int, *, always: bool = False) -> Block:
+        plan = self.plan
+        recorded = always or step % plan.every == 0 or step == plan.last_step
+        sized = step == plan.last_step or (step % plan.check_frequency == 0 and not always)
+        return Block(step, self._keys, kinds=frozenset(plan.kinds if recorded else ()), sized=sized)
+
+    def _add_many(self, block: Block, kind: str, named: Named) -> None:
+        if self._fault:
+            self._fault.offer(block.step, kind, named)
+        block.add_many(kind, named)
+
+    def _add_losses(self, named: Named) -> None:
+        for name, loss in named:
+            self.add("loss", name, loss)
+            if loss.numel() == 1:
+                with unobserved():
+                    shard = torch_internals.local_shard(loss).real
+                    # Reading an accelerator's loss would wait for it, so that is put off to the step's end.
+                    self._losses.append(float(shard) if shard.is_cpu else shard.detach().clone())
+
+    def _mean_loss(self) -> float | None:
+        values, self._losses = list(map(float, self._losses)), []
+        return sum(values) / len(values) if values else None
+
+    def _add_state(self, block: Block) -> None:
+        if block.kinds or self._fault:
+            for kind, named in self._state.everything(*self._last_state):
+                self._add_many(block, kind, named)
+
+    def _size_final_state(self) -> None:
+        """The last step has norms and non-finite counts too, even where nobody knew that it was the last."""
+        last = self._open(self.summary.last_step)
+        if last.sized and "weight" in last.kinds:
+            return
+        final = Block(last.step, self._keys, kinds=frozenset(self.plan.kinds), sized=True)
+        for kind, named in self._state.everything(*self._last_state):
+            final.add_many(kind, named)
+            if kind == "weight" and kind not in final.kinds:
+                self.summary.nonfinite_weights = any_nonfinite(tensor for _, tensor in named)
+        if not last.kinds:
+            self._write(final)
+            return
+        line = final.drain()
+        digests = bytes.fromhex(line["digests"])
+        self.summary.final_sizes = [
+            [line["ids"][row], digests[row * DIGEST_BYTES : (row + 1) * DIGEST_BYTES].hex(), *size]
+            for row, *size in line.get("sizes", ())
+        ]
+
+    def _end_evaluation(self) -> None:
+        if self.block is not self._step:
+            self._write(self.block)
+            self.block = self._step
+
+    def _write(self, block: Block, more: Mapping[str, Any] = {}, moved: tuple[int, int, int] | None = None) -> None:
+        if initial := self._initial:
+            self._initial = None
+            self._write(initial, {"rng": self._initial_generators} if "rng" in initial.kinds else {})
+        if block.ids or more:
+            # The step stands last, where the parent finds it without reading the line.
+            self._spool.append({**block.drain(moved), "keys": self._keys.take_unwritten(), **more, "step": block.step})
+
+    def _describe(self) -> None:
+        self.summary.platform = describe_platform(self._device) | dict(self._more_platform())
+        self._spool.save(self.summary)
+
+
+def _as_tensors(loss: Any) -> Any:
+    if isinstance(loss, torch.Tensor):
+        return loss
+    if isinstance(loss, Mapping):
+        return {key: _as_tensors(item) for key, item in loss.items()}
+    if isinstance(loss, list | tuple):
+        return [_as_tensors(item) for item in loss]
+    with unobserved():
+        return torch.tensor(math.nan if loss is None else float(loss), dtype=torch.float64, device="cpu")

@@ -1,0 +1,130 @@
+"""Saves one operator's tensors, with a script that runs it again and needs only torch."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainprint.core.plan import NUMERIC_VARIABLES
+from trainprint.digests.logical_bytes import logical_bytes, unobserved
+from trainprint.recorder.nesting import tensors_in
+
+SAMPLED_ELEMENTS = 1024
+_SCRIPT = '''"""Runs {operator} again on saved inputs. Needs only torch: python reproduce.py [REPEATS]
+
+Saved with torch {version}. Exits 1 if the results vary, or are not the saved result.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+for name, value in {variables!r}.items():
+    os.environ.setdefault(name, value)
+
+import torch
+
+torch.set_num_threads({threads})
+torch.use_deterministic_algorithms({deterministic})
+torch.backends.fp32_precision = {fp32_precision!r}
+
+
+def run():
+    saved = torch.load(Path(__file__).with_name("inputs.pt"), weights_only=True)
+    tensors = saved["tensors"]
+    {restore_generator}
+    args = [{args}]
+    kwargs = {{{kwargs}}}
+    result = torch.ops.{operator}(*args, **kwargs)
+    return {outputs}
+
+
+def bits(outputs):
+    dense = [each.to_dense() if each.layout != torch.strided else each for each in outputs]
+    return b"".join(bytes(each.cpu().reshape(-1).clone().view(torch.uint8).tolist()) for each in dense)
+
+
+repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 20
+results = {{bits(run()) for _ in range(repeats)}}
+saved_result = bits(torch.load(Path(__file__).with_name("outputs.pt"), weights_only=True))
+print(f"torch {{torch.__version__}}: {{len(results)}} different result(s) in {{repeats}} runs of {operator}")
+print("The saved result is", "among them." if saved_result in results else "not among them.")
+sys.exit(0 if results == {{saved_result}} else 1)
+'''
+
+
+class KeptOperator:
+    """Made before the operator runs, since it may overwrite its inputs."""
+
+    def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self._operator = operator
+        self._tensors: list[torch.Tensor] = []
+        self._originals: list[torch.Tensor] = []
+        self._args = ", ".join(map(self._source, args))
+        self._kwargs = ", ".join(f"{name!r}: {self._source(value)}" for name, value in kwargs.items())
+        self._device = self._tensors[0].device if self._tensors else torch.device("cpu")
+        on_cpu = self._device.type == "cpu"
+        self._generator = (torch if on_cpu else torch.get_device_module(self._device)).get_rng_state()
+
+    def save(self, folder: Path, outputs: list[torch.Tensor], result: Any) -> None:
+        folder.mkdir(exist_ok=True)
+        with unobserved():
+            torch.save({"tensors": self._tensors, "generator": self._generator}, folder / "inputs.pt")
+            torch.save([each.detach().clone() for each in outputs], folder / "outputs.pt")
+            for position, each in enumerate(outputs):
+                (folder / f"output-{position}.bin").write_bytes(_bytes_of(each))
+        module = "torch" if self._device.type == "cpu" else f"torch.{self._device.type}"
+        script = _SCRIPT.format(
+            operator=self._operator,
+            version=torch.__version__,
+            variables={name: os.environ[name] for name in NUMERIC_VARIABLES if name in os.environ},
+            threads=torch.get_num_threads(),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            fp32_precision=torch.backends.fp32_precision,  # type: ignore[attr-defined]
+            restore_generator=f'{module}.set_rng_state(saved["generator"])',
+            args=self._args,
+            kwargs=self._kwargs,
+            outputs=self._expression_for(outputs, result),
+        )
+        (folder / "reproduce.py").write_text(script)
+
+    def _expression_for(self, outputs: list[torch.Tensor], result: Any) -> str:
+        places = {id(tensor): f"tensors[{position}]" for position, tensor in enumerate(self._originals)}
+        places |= {id(tensor): f"result{path}" for path, tensor in tensors_in(result)}
+        return f"[{', '.join(places[id(tensor)] for tensor in outputs)}]"
+
+    def _source(self, value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            self._originals.append(value)
+            self._tensors.append(_copy_with_strides(value))
+            return f"tensors[{len(self._tensors) - 1}]"
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(self._source, value))}]"
+        if isinstance(value, torch.device):
+            return f"torch.device({str(value)!r})"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"float({str(value)!r})"
+        return "None" if isinstance(value, torch.Generator) else repr(value)
+
+
+def sample_of(tensor: torch.Tensor) -> str | None:
+    """The bytes of evenly spread elements, in hex: enough to size a difference on another machine."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    with unobserved():
+        return _bytes_of(tensor.reshape(-1)[:: max(1, tensor.numel() // SAMPLED_ELEMENTS)][:SAMPLED_ELEMENTS]).hex()
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    return logical_bytes(tensor).reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
+
+
+def _copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """The layout in memory chooses the kernel, and so the bits."""
+    with unobserved():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+            return tensor.detach().clone()
+        storage = tensor.untyped_storage().clone()
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

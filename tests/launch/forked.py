@@ -1,0 +1,48 @@
+"""A launcher for tests: real ranks on loopback, forked from one process that has loaded torch already."""
+
+import multiprocessing
+import os
+import time
+from pathlib import Path
+
+from trainprint.core.job_dir import EXIT, Board, Seat
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "trainprint.training.loop", "trainprint.store.parquet", "pandas"])
+
+
+class Forked:
+    name = "fork"
+    is_queued = False
+
+    def __init__(self, settings, plan, changes, nodes=None):
+        count, self._board = settings.engine.ranks, Board(Path(plan.folder))
+        self._seats = [Seat(rank, count, rank, count, nodes[rank] if nodes else settings.node) for rank in range(count)]
+        variables = dict(os.environ)
+        self._ranks = [
+            _CONTEXT.Process(target=_rank, args=(self._board.folder, seat, variables)) for seat in self._seats
+        ]
+        for rank in self._ranks:
+            rank.start()
+
+    def wait(self, seconds):
+        time.sleep(0.02)
+        for seat, rank in zip(self._seats, self._ranks, strict=True):
+            if rank.exitcode is not None:
+                self._board.post_for(seat.rank, EXIT, {"code": rank.exitcode, "node": seat.node})
+
+    def stop(self):
+        for rank in self._ranks:
+            rank.kill()
+            rank.join()
+
+
+def _rank(folder, seat, variables):
+    from trainprint.training.child import main
+
+    os.environ.clear()
+    os.environ.update(variables)
+    log = os.open(folder / f"rank-{seat.rank}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os._exit(main(folder, seat))

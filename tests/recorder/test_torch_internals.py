@@ -1,0 +1,91 @@
+"""One test for each private name, so that an upgrade of torch or NumPy fails here and not in silence."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainprint.recorder import torch_internals as internals
+from trainprint.recorder.generators import generator_digests
+from trainprint.recorder.stats import measure
+
+
+def test_a_recomputation_and_its_node_are_told_from_the_forward_pass():
+    seen = []
+
+    def forward(value):
+        seen.append(internals.graph_task_id() != -1)
+        return value.exp()
+
+    output = checkpoint(forward, torch.ones(2, requires_grad=True), use_reentrant=False)
+    made = internals.newest_node_number()
+    output.register_hook(lambda _: seen.append(internals.running_node_number()))
+    output.sum().backward()
+    assert seen == [False, made, True]
+
+
+def test_functorch_is_seen():
+    seen = [internals.inside_functorch()]
+    torch.vmap(lambda value: seen.append(internals.inside_functorch()) or value)(torch.ones(2))
+    assert seen == [False, True]
+
+
+def test_compiled_code_is_seen_and_a_marked_function_stays_out_of_it():
+    graphs, seen = [], []
+
+    @internals.never_compiled(callees=True)
+    def marked(value):
+        seen.append(bool(internals.compiler_callback()))
+        return value.cos()
+
+    def step(value):
+        internals.break_graph()
+        return value.sin()
+
+    def noting(graph, inputs):
+        graphs.append(str(graph.graph))
+        return graph
+
+    torch.compile(marked, backend=noting)(torch.ones(2))
+    torch.compile(step, backend=noting)(torch.ones(2))
+    assert len(graphs) == 1 and "sin" in graphs[0]
+    assert internals.anything_was_compiled() and not internals.compiler_callback()
+    assert internals.is_compiled(torch.compile(nn.ReLU(), backend=noting)) and not internals.is_compiled(nn.ReLU())
+
+
+def test_a_modules_tables_are_live():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    norm = internals.children(model)["0"]
+    parameters, buffers = internals.own_parameters(norm), internals.own_buffers(norm)
+    norm.weight, norm.running_mean = nn.Parameter(torch.ones(2)), torch.ones(2)
+    assert parameters["weight"] is norm.weight and buffers["running_mean"] is norm.running_mean
+
+
+def test_a_loss_gives_up_its_labels():
+    logits, labels = torch.randn(3, 4, requires_grad=True), torch.tensor([0, 3, 1])
+    (found,) = internals.loss_targets(nn.functional.cross_entropy(logits, labels) / 2)
+    assert found.equal(labels)
+    assert internals.loss_targets(logits.sum()) == []
+
+
+def test_numpys_generator_digest_follows_its_state_and_nothing_else():
+    def digest():
+        return generator_digests(torch.device("cpu"))["numpy"]
+
+    np.random.seed(1)
+    np.random.rand()
+    state, first = np.random.get_state(), digest()
+    np.random.rand()
+    assert digest() != first
+    np.random.set_state(state)
+    assert digest() == first
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e5m2, torch.complex64])
+def test_norms_keep_their_digits_and_count_what_is_not_finite(dtype):
+    values = torch.randn(3_000_001, generator=torch.Generator().manual_seed(0)).to(dtype)
+    exact = values.to(torch.complex128).norm().item()
+    broken = torch.tensor([1, float("inf"), float("nan")]).to(dtype)
+    (norm, count), (_, broken_count), integers = measure([values, broken, torch.arange(3)])
+    assert (norm, count, broken_count, integers) == (pytest.approx(exact, rel=1e-5), 0, 2, None)
