@@ -55,11 +55,11 @@ def _put(api: SyncPrefectClient, name: str, trigger: EventTrigger, payload: str)
     existing = api.read_automations_by_name(name)
     if not existing:
         api.create_automation(wanted)
-    elif _essence(existing[0]) != _essence(wanted):
+    elif _comparable_fields(existing[0]) != _comparable_fields(wanted):
         api.update_automation(existing[0].id, wanted)
 
 
-def _essence(automation: AutomationCore) -> Any:
+def _comparable_fields(automation: AutomationCore) -> Any:
     return automation.enabled, automation.actions, getattr(automation.trigger, "within", None)
 
 

@@ -7,9 +7,9 @@ import yaml
 
 from trainprint.core.errors import UsageError
 
-_LARGEST_FILE = 1 << 20
-_MOST_NODES = 100_000
-_DEEPEST = 32
+_MAX_FILE_BYTES = 1 << 20
+_MAX_NODES = 100_000
+_MAX_DEPTH = 32
 
 
 def check_config_dir(folder: Path) -> Path:
@@ -30,7 +30,7 @@ def check_config_dir(folder: Path) -> Path:
 
 def _require_modest(path: Path) -> None:
     """Aliases can make a small file huge once Hydra copies what they stand for."""
-    if path.stat().st_size > _LARGEST_FILE:
+    if path.stat().st_size > _MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than 1 MiB")
     try:
         content = yaml.safe_load(path.read_text(encoding="utf-8"))
@@ -39,12 +39,12 @@ def _require_modest(path: Path) -> None:
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold a mapping of settings")
     waiting: list[tuple[object, int]] = [(content, 0)]
-    for _ in range(_MOST_NODES):
+    for _ in range(_MAX_NODES):
         if not waiting:
             return
         value, depth = waiting.pop()
-        if depth > _DEEPEST:
-            raise UsageError(f"{path} is nested more than {_DEEPEST} deep")
+        if depth > _MAX_DEPTH:
+            raise UsageError(f"{path} is nested more than {_MAX_DEPTH} deep")
         if isinstance(value, dict | list):
             waiting += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
-    raise UsageError(f"{path} holds more than {_MOST_NODES:,} values")
+    raise UsageError(f"{path} holds more than {_MAX_NODES:,} values")

@@ -25,8 +25,8 @@ from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.core.settings import Settings
 from trainprint.flows.config_dir import check_config_dir
 
-_MOST_JOBS = 10_000
-_LONGEST_OVERRIDE = 16_384
+_MAX_JOBS = 10_000
+_MAX_OVERRIDE_LENGTH = 16_384
 _GROUPS = ("workload", "precision", "engine", "expectations")
 _SECTIONS = (*_GROUPS, "data", "checkpoint", "baseline")
 _PATHS = ("data.train", "data.eval", "init_from", "resume", "checkpoint.dir")
@@ -56,8 +56,8 @@ def configure_sweep(
     searchpath = [f"hydra.searchpath=[{_quoted(f'file://{config_dir}')}]"] if config_dir else []
     with initialize_config_module("trainprint.conf", version_base="1.3"):
         choices = [_expand(override, sweep) for override in overrides]
-        if math.prod(map(len, choices)) > _MOST_JOBS:
-            raise UsageError(f"the sweep has more than {_MOST_JOBS:,} jobs")
+        if math.prod(map(len, choices)) > _MAX_JOBS:
+            raise UsageError(f"the sweep has more than {_MAX_JOBS:,} jobs")
         jobs = []
         for job in itertools.product(*choices):
             swept = [override for override, options in zip(job, choices, strict=True) if len(options) > 1]
@@ -71,8 +71,8 @@ def key_of_override(override: str) -> str:
 
 def _expand(override: str, sweep: bool) -> list[str]:
     prefixed_key, equals, value = override.partition("=")
-    if len(override) > _LONGEST_OVERRIDE:
-        raise UsageError(f"the override of '{prefixed_key[:40]}' is over {_LONGEST_OVERRIDE:,} characters long")
+    if len(override) > _MAX_OVERRIDE_LENGTH:
+        raise UsageError(f"the override of '{prefixed_key[:40]}' is over {_MAX_OVERRIDE_LENGTH:,} characters long")
     if override.startswith("~"):
         raise UsageError(f"a setting cannot be deleted. To unset it: {key_of_override(override)}=null")
     if not equals:
@@ -91,7 +91,7 @@ def _expand(override: str, sweep: bool) -> list[str]:
         raise UsageError(f"'{override}' has several values. Add -m to sweep them, or quote the value.")
     if not parsed.is_discrete_sweep():
         raise UsageError(f"'{override}' is not a list or range of values")
-    values = list(itertools.islice(parsed.sweep_string_iterator(), _MOST_JOBS + 1))
+    values = list(itertools.islice(parsed.sweep_string_iterator(), _MAX_JOBS + 1))
     if not values:
         raise UsageError(f"'{override}' sweeps no value")
     return [f"{prefixed_key}={value}" for value in values]

@@ -10,10 +10,10 @@ from prefect.states import Completed, Failed
 
 from trainprint.core.errors import StoreError, TrainprintError
 from trainprint.core.settings import Settings
-from trainprint.fleet.devices import on_each_device, stand_aside
+from trainprint.fleet.devices import on_each_device, record_if_device_unavailable
 from trainprint.flows import pools
 from trainprint.flows.chains import record_chain
-from trainprint.flows.orchestrator import outcome_in_words
+from trainprint.flows.orchestrator import describe_outcome
 from trainprint.launch.execution import Execution
 from trainprint.store.records import Run
 from trainprint.store.store import Store
@@ -36,7 +36,7 @@ def record_on_node(settings: dict[str, Any], store: str, folder: str, rerun_of: 
         shared.files.require_writable()
         for job in on_each_device(shared, Settings.model_validate(settings)):
             try:
-                runs.append(stand_aside(shared, job) or _record(job, shared, rerun_of))
+                runs.append(record_if_device_unavailable(shared, job) or _record(job, shared, rerun_of))
             except TrainprintError as error:
                 problems.append(str(error))
     except TrainprintError as error:
@@ -45,7 +45,7 @@ def record_on_node(settings: dict[str, Any], store: str, folder: str, rerun_of: 
         api.update_flow_run_labels(flow_run.id, {RUNS_LABEL: " ".join(run.run for run in runs)})
     if problems:
         return Failed(message=problems[0])
-    words = "; ".join(outcome_in_words(run)[1] for run in runs)
+    words = "; ".join(describe_outcome(run)[1] for run in runs)
     return Completed(message=words) if all(run.complete for run in runs) else Failed(name="Unfinished", message=words)
 
 

@@ -12,7 +12,7 @@ from trainprint.core.imports import quick_imports
 from trainprint.core.settings import Settings
 from trainprint.flows.server import Server, health_problem, prepare_prefect
 from trainprint.launch.execution import Execution
-from trainprint.launch.multi_node import Party, place_in_party
+from trainprint.launch.multi_node import MultiNodeJob, multi_node_position
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
 
@@ -28,12 +28,12 @@ class Orchestrator:
         self._stack = ExitStack()
         self._server: Server | None = None
         self._flow_runs: list[Any] = []
-        self._parties: dict[tuple[str, int, int], Party] = {}
+        self._multi_node_jobs: dict[tuple[str, int, int], MultiNodeJob] = {}
 
     @property
     def is_silent(self) -> bool:
         """This command is a task of an allocation, whose first task prints the outcome for all."""
-        return any(party.is_silent for party in self._parties.values())
+        return any(multi_node_job.is_silent for multi_node_job in self._multi_node_jobs.values())
 
     def __enter__(self) -> Self:
         return self
@@ -55,11 +55,11 @@ class Orchestrator:
 
     def _job(self, verb: str, settings: Settings, chain: Callable[[Execution, Store], Result]) -> Result:
         self._store.files.require_writable()
-        if (place := place_in_party(settings)) is None:
+        if (place := multi_node_position(settings)) is None:
             return self._lead(verb, settings, chain)
-        if place not in self._parties:
-            self._parties[place] = self._stack.enter_context(Party(settings, self._store, place))
-        return self._parties[place].share(settings, lambda: self._lead(verb, settings, chain))
+        if place not in self._multi_node_jobs:
+            self._multi_node_jobs[place] = self._stack.enter_context(MultiNodeJob(settings, self._store, place))
+        return self._multi_node_jobs[place].share(settings, lambda: self._lead(verb, settings, chain))
 
     def _lead(self, verb: str, settings: Settings, chain: Callable[[Execution, Store], Result]) -> Result:
         with_prefect = settings.orchestrator == "prefect"
@@ -87,7 +87,7 @@ class Orchestrator:
             except TrainprintError as error:
                 outcome.append(error)
                 return Failed(message=str(error))
-            passed, message = outcome_in_words(result)
+            passed, message = describe_outcome(result)
             return Completed(message=message) if passed else Failed(message=message)
 
         if verb == "run":
@@ -128,7 +128,7 @@ def run_name(settings: Settings) -> str:
     return f"{settings.name[:80]} on {settings.node}"
 
 
-def outcome_in_words(result: Check | Run) -> tuple[bool, str]:
+def describe_outcome(result: Check | Run) -> tuple[bool, str]:
     if isinstance(result, Check):
         return result.exit_code == 0, f"{result.verdict}: {result.reason}"
     return result.complete, f"recorded {result.run}" if result.complete else f"{result.status}: {result.error}"

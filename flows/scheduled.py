@@ -12,7 +12,7 @@ from prefect.states import Cancelled, Completed, Failed
 
 from trainprint.core.errors import TrainprintError
 from trainprint.core.settings import Settings
-from trainprint.fleet.devices import on_each_device, stand_aside
+from trainprint.fleet.devices import on_each_device, record_if_device_unavailable
 from trainprint.fleet.hostlist import read_nodes
 from trainprint.fleet.options import FleetSettings, require_fit_for_a_fleet
 from trainprint.flows import pools
@@ -83,7 +83,7 @@ def _as_scheduled(job: JobForm, chain: Callable[[], State[Any]]) -> State[Any]:
 def _check(store: Store, settings: Settings) -> tuple[int, str, str]:
     """The exit code, the verdict and its reason."""
     try:
-        if (unavailable := stand_aside(store, settings)) is None:
+        if (unavailable := record_if_device_unavailable(store, settings)) is None:
             with Execution(settings) as execution:
                 check = run_chain(execution, store)
             return check.exit_code, check.verdict, check.reason

@@ -65,7 +65,8 @@ def apply(schedule: ScheduleSettings, job: JobForm, fleet: FleetSettings, nodes:
             old is not None
             # Somebody may have edited it in the UI.
             and (old.version, old.parameters, old.paused) == (version, parameters, False)
-            and [(each.active, _in_words(each.schedule)) for each in old.schedules] == [(True, _in_words(times))]
+            and [(each.active, _format_times(each.schedule)) for each in old.schedules]
+            == [(True, _format_times(times))]
         )
         if old and ("fleet" in old.parameters) != schedule.fleet:
             api.delete_deployment(old.id)
@@ -92,7 +93,7 @@ def listing() -> list[dict[str, Any]]:
         return [
             {
                 "name": name,
-                "when": "; ".join(_in_words(each.schedule) for each in found.schedules),
+                "when": "; ".join(_format_times(each.schedule) for each in found.schedules),
                 "on": found.parameters.get("node") or found.parameters.get("nodes") or "the fleet",
                 "paused": found.paused or not any(each.active for each in found.schedules),
                 "next": _next_run(api, found),
@@ -127,7 +128,7 @@ def _next_run(api: SyncPrefectClient, deployment: DeploymentResponse) -> str | N
     return next((run.expected_start_time.isoformat() for run in runs if run.expected_start_time), None)
 
 
-def _in_words(times: Any) -> str:
+def _format_times(times: Any) -> str:
     if isinstance(times, CronSchedule):
         return f"{times.cron} ({times.timezone})"
     return f"every {times.interval}" if isinstance(times, IntervalSchedule) else str(times)

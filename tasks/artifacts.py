@@ -13,7 +13,7 @@ from trainprint.store.records import Check
 from trainprint.store.store import Store
 from trainprint.tasks.events import emit_verdict
 
-_MOST_CURVES = 5
+_MAX_CURVES = 5
 
 
 def publish_check(store: Store, check: Check) -> None:
@@ -30,7 +30,7 @@ def publish_fleet(store: Store, checks: Sequence[Check]) -> None:
     told = overview(checks)
     emit_verdict(told)
     distinct = {check.fingerprint: check for check in reversed(checks) if check.fingerprint}
-    for check in sorted(distinct.values(), key=lambda check: not check.exit_code)[:_MOST_CURVES]:
+    for check in sorted(distinct.values(), key=lambda check: not check.exit_code)[:_MAX_CURVES]:
         _publish_curve(store, check)
     create_markdown_artifact(fleet_as_markdown(checks), key="fleet-verdict", description=told["verdict"])
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.core.plan import KINDS, Plan
-from trainprint.ingest.runs import take_in
+from trainprint.ingest.runs import ingest_run
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.platform import describe_optimizers
 from trainprint.recorder.recorder import Recorder
@@ -141,4 +141,4 @@ class Recording:
                 determinism="strict" if torch.are_deterministic_algorithms_enabled() else "off",
                 threads=torch.get_num_threads(),
             )
-            self._store.add_run(take_in(self._store, Path(self._folder.name), self._draft, warmup=1))
+            self._store.add_run(ingest_run(self._store, Path(self._folder.name), self._draft, warmup=1))

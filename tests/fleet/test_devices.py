@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.store.making import cli, sealed_run
-from trainprint.fleet.devices import on_each_device, stand_aside
+from trainprint.fleet.devices import on_each_device, record_if_device_unavailable
 from trainprint.flows.configure import configure
 from trainprint.store.baselines import promote
 from trainprint.store.store import Store
@@ -39,7 +39,7 @@ def install(tmp_path, monkeypatch):
 
 def obstacles(store):
     jobs = on_each_device(store, configure(["device=all", "node=n1"]))
-    return {job.device: getattr(stand_aside(store, job), "error", None) for job in jobs}
+    return {job.device: getattr(record_if_device_unavailable(store, job), "error", None) for job in jobs}
 
 
 def test_free_busy_and_lost_devices(store, install, monkeypatch, tmp_path):

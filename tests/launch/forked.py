@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from trainprint.core.job_dir import EXIT, Board, Seat
+from trainprint.core.job_dir import EXIT, JobDir, RankInfo
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch._dynamo", "trainprint.training.loop", "trainprint.store.parquet", "pandas"])
@@ -16,20 +16,23 @@ class Forked:
     is_queued = False
 
     def __init__(self, settings, plan, changes, nodes=None):
-        count, self._board = settings.engine.ranks, Board(Path(plan.folder))
-        self._seats = [Seat(rank, count, rank, count, nodes[rank] if nodes else settings.node) for rank in range(count)]
+        count, self._job_dir = settings.engine.ranks, JobDir(Path(plan.folder))
+        self._seats = [
+            RankInfo(rank, count, rank, count, nodes[rank] if nodes else settings.node) for rank in range(count)
+        ]
         variables = dict(os.environ)
         self._ranks = [
-            _CONTEXT.Process(target=_rank, args=(self._board.folder, seat, variables)) for seat in self._seats
+            _CONTEXT.Process(target=_rank, args=(self._job_dir.folder, rank_info, variables))
+            for rank_info in self._seats
         ]
         for rank in self._ranks:
             rank.start()
 
     def wait(self, seconds):
         time.sleep(0.02)
-        for seat, rank in zip(self._seats, self._ranks, strict=True):
+        for rank_info, rank in zip(self._seats, self._ranks, strict=True):
             if rank.exitcode is not None:
-                self._board.post_for(seat.rank, EXIT, {"code": rank.exitcode, "node": seat.node})
+                self._job_dir.post_for(rank_info.rank, EXIT, {"code": rank.exitcode, "node": rank_info.node})
 
     def stop(self):
         for rank in self._ranks:
@@ -37,12 +40,12 @@ class Forked:
             rank.join()
 
 
-def _rank(folder, seat, variables):
+def _rank(folder, rank_info, variables):
     from trainprint.training.child import main
 
     os.environ.clear()
     os.environ.update(variables)
-    log = os.open(folder / f"rank-{seat.rank}.log", os.O_WRONLY | os.O_CREAT)
+    log = os.open(folder / f"rank-{rank_info.rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    os._exit(main(folder, seat))
+    os._exit(main(folder, rank_info))

@@ -13,7 +13,7 @@ from tests.launch.jobs import TROUBLED, recorded
 from tests.support import COMMAND, program
 from trainprint.core.allocation import find_allocation
 from trainprint.core.errors import EvidenceError, UsageError
-from trainprint.launch.rendezvous import Meeting
+from trainprint.launch.rendezvous import Rendezvous
 from trainprint.store.store import Store
 
 FLIP = ("fault.step=2", "fault.rank=1", "fault.kind=local_gradient")
@@ -95,21 +95,21 @@ def test_a_batch_script_is_no_allocation_to_join(monkeypatch):
 
 def test_a_meeting_passes_over_what_a_killed_one_left_and_refuses_unlike_tasks(tmp_path):
     files = Store(tmp_path).files
-    killed = Meeting(files, "job", 0, 2)
+    killed = Rendezvous(files, "job", 0, 2)
     with pytest.raises(EvidenceError, match="task 1 of 2 did not join"):
         killed.open("same", 0.1)
     killed._is_over.set()
     with pytest.raises(EvidenceError, match="task 0 of 2 did not join"):
-        Meeting(files, "job", 1, 2).open("same", 0.3)
+        Rendezvous(files, "job", 1, 2).open("same", 0.3)
 
     def attend(task, workload):
-        meeting = Meeting(files, "job", task, 2)
+        rendezvous = Rendezvous(files, "job", task, 2)
         try:
-            return meeting.open(workload, 60)
+            return rendezvous.open(workload, 60)
         except UsageError as error:
             return str(error)
         finally:
-            meeting.close(in_order=True)
+            rendezvous.close(in_order=True)
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(attend, (0, 1), ("same", "same"))) == [[socket.gethostname()] * 2] * 2

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainprint.recorder import torch_internals as internals
 from trainprint.recorder.generators import generator_digests
-from trainprint.recorder.stats import measure
+from trainprint.recorder.stats import tensor_stats
 
 
 def test_a_recomputation_and_its_node_are_told_from_the_forward_pass():
@@ -87,5 +87,5 @@ def test_norms_keep_their_digits_and_count_what_is_not_finite(dtype):
     values = torch.randn(3_000_001, generator=torch.Generator().manual_seed(0)).to(dtype)
     exact = values.to(torch.complex128).norm().item()
     broken = torch.tensor([1, float("inf"), float("nan")]).to(dtype)
-    (norm, count), (_, broken_count), integers = measure([values, broken, torch.arange(3)])
+    (norm, count), (_, broken_count), integers = tensor_stats([values, broken, torch.arange(3)])
     assert (norm, count, broken_count, integers) == (pytest.approx(exact, rel=1e-5), 0, 2, None)

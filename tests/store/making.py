@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from trainprint.cli.main import main
 from trainprint.core.settings import BaselineSettings, CheckSettings, Expectations
 from trainprint.digests.value import DIGEST_BYTES
-from trainprint.ingest.runs import take_in
+from trainprint.ingest.runs import ingest_run
 from trainprint.recorder.spool import Spool, Summary
 from trainprint.store.records import Check, Run, id_floor, new_id
 from trainprint.verdicts.case import Policy
@@ -50,7 +50,7 @@ def sealed_run(store, *, bits=0, name="job", node="node", torch="1", days_old=0,
             spool.append(block | extras | {"rng": {"torch": f"{bits}{step}"}})
         spool.save(Summary(status="complete", last_step=steps))
         spool.close()
-        return take_in(store, Path(folder), draft, warmup=0)
+        return ingest_run(store, Path(folder), draft, warmup=0)
 
 
 def add_run(store, **options):

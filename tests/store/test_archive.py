@@ -188,7 +188,7 @@ def test_a_damaged_archive_is_refused_or_imported_whole(store, run, file, tmp_pa
 
 @pytest.mark.parametrize(
     ("limit", "words"),
-    [("MOST_BYTES", "larger than"), ("MOST_FILES", "more than 3 files"), ("_MOST_DIRECTORY_BYTES", "list of files")],
+    [("MAX_BYTES", "larger than"), ("MAX_FILES", "more than 3 files"), ("_MAX_DIRECTORY_BYTES", "list of files")],
 )
 def test_limits(file, other, monkeypatch, limit, words):
     monkeypatch.setattr(archive, limit, 3)

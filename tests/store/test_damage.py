@@ -151,20 +151,20 @@ def test_limits_on_what_is_read(store, monkeypatch):
     assert "more than 10,000 rows" in refusal(table.take([0] * 10_001))
     assert "is not a run" in refusal(table.drop_columns("notes").append_column("notes", [["[" * 200_000]]))
     assert "is not a run" in refusal(pa.table({"a": [1]}))
-    monkeypatch.setattr(parquet, "MOST_GROUP_BYTES", 1 << 20)
+    monkeypatch.setattr(parquet, "MAX_GROUP_BYTES", 1 << 20)
     assert "row group of more than" in refusal(pa.table({"name": ["a" * (2 << 20)]}))
     assert "unpacks to more than" in refusal(pa.table({"name": ["a" * 10_000] * 1000}))
-    monkeypatch.setattr(parquet, "MOST_GROUP_VALUES", 1000)
+    monkeypatch.setattr(parquet, "MAX_GROUP_VALUES", 1000)
     assert "row group of more than" in refusal(pa.table({"losses": [[0.0] * 2000]}))
 
-    os.truncate(store.full_path(run_path(run.run)), store_module.MOST_RECORD_BYTES + 1)
+    os.truncate(store.full_path(run_path(run.run)), store_module.MAX_RECORD_BYTES + 1)
     with pytest.raises(DamagedFileError, match="larger than 256 MiB"):
         store.run(run.run)
     content = parquet.encode(table)
-    monkeypatch.setattr(parquet, "MOST_FOOTER_BYTES", 100)
+    monkeypatch.setattr(parquet, "MAX_FOOTER_BYTES", 100)
     with pytest.raises(DamagedFileError):
         parquet.verify(io.BytesIO(content), "f")
-    monkeypatch.setattr(store_module, "MOST_LOG_BYTES", 3)
+    monkeypatch.setattr(store_module, "MAX_LOG_BYTES", 3)
     store.add_logs(run.run, {"log": b"beginning and end"})
     assert list(store.logs(run.run).values()) == ["end"]
 

@@ -61,7 +61,7 @@ def test_both_kinds_of_store_keep_one_contract(any_store, tmp_path, monkeypatch)
     assert files.names("a") == ["b", "one"] and files.exists("a/one")
     assert [entry[:2] for entry in files.walk("a")] == [("a/.hidden", 0), ("a/b/two", 6), ("a/one", 5)]
     for most_held in (100, 0):
-        monkeypatch.setattr(s3_files, "_MOST_HELD_BYTES", most_held)
+        monkeypatch.setattr(s3_files, "_MAX_BUFFERED_BYTES", most_held)
         with files.open("a/one") as file:
             assert (file.seek(0, os.SEEK_END), file.seek(2), file.read()) == (5, 2, b"rst")
     files.delete("a/one")

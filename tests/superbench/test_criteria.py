@@ -56,7 +56,7 @@ def test_costly_or_truthless_steps_have_no_answer(body):
 
 
 def test_steps_are_bounded_and_usual_criteria_take_none(monkeypatch):
-    monkeypatch.setattr(criteria_module, "_MOST_STEPS", 100)
+    monkeypatch.setattr(criteria_module, "_MAX_STEPS", 100)
     values = np.arange(100.0)
     assert Criteria("lambda x: abs(x / 2) > 40 or x < -1").judge(values)[0].sum() == 19
     with pytest.raises(CriteriaError, match="steps"):

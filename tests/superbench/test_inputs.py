@@ -41,7 +41,7 @@ def test_encodings_and_line_ends_change_nothing(result, encoding, newline):
 )
 def test_other_spellings_of_the_data_change_nothing(result, data, monkeypatch):
     clean = diagnose(result)
-    monkeypatch.setattr(json_objects, "_MOST_OBJECT_CHARACTERS", 90)
+    monkeypatch.setattr(json_objects, "_MAX_OBJECT_CHARACTERS", 90)
     assert diagnose(result, data).data == clean.data
     assert clean.data[0]["host"] == "é"
 
@@ -131,13 +131,13 @@ def test_bad_summary_rules_exit_2(result, command, rule, cause):
 
 
 def test_a_runaway_expression_is_stopped(result, monkeypatch):
-    monkeypatch.setattr(selection, "_MOST_SECONDS_A_MATCH", 0.05)
+    monkeypatch.setattr(selection, "_MAX_SECONDS_A_MATCH", 0.05)
     done = diagnose(result, {"n": {"a/" + "t" * 80 + "!": 1}}, RULES.replace("a/", "a/(t|tt)+$"))
     assert done.code == 2 and "takes too long" in done.err
 
 
 def test_a_table_beyond_its_limit_is_refused(result, monkeypatch):
-    monkeypatch.setattr(table, "_MOST_CELLS", 5)
+    monkeypatch.setattr(table, "_MAX_CELLS", 5)
     assert "line 2: beyond the limit" in diagnose(result).err
 
 

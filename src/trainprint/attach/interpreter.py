@@ -23,7 +23,7 @@ def attach() -> None:
     def watch_torch() -> None:
         from trainprint.attach.script import ScriptRecording
 
-        determinism.control_torch(plan)
+        determinism.configure_torch(plan)
         ScriptRecording(plan, sources).install()
 
     # Each generator is seeded before the script can reach it, so that a seed of the script's own wins.

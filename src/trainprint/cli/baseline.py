@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trainprint.store.records import Baseline
 
 _KEY_SHOWN = 8
-_LONGEST_REASON = 4000
+_MAX_REASON_LENGTH = 4000
 _WORKLOAD_HELP = "a name or a key from 'baseline list', or any RUN of the workload"
 
 
@@ -38,8 +38,8 @@ def register(commands: Commands) -> None:
 
 
 def _reason(text: str) -> str:
-    if len(text) > _LONGEST_REASON:
-        raise argparse.ArgumentTypeError(f"a reason has at most {_LONGEST_REASON} characters")
+    if len(text) > _MAX_REASON_LENGTH:
+        raise argparse.ArgumentTypeError(f"a reason has at most {_MAX_REASON_LENGTH} characters")
     return text
 
 

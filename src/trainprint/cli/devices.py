@@ -17,13 +17,13 @@ def over_devices(
     store: "Store", do_job: Callable[["Settings"], T], jobs: Jobs
 ) -> tuple[Callable[["Settings"], T], Jobs]:
     """One job for each GPU, and a `do_job` that leaves a busy one alone."""
-    from trainprint.fleet.devices import on_each_device, stand_aside
+    from trainprint.fleet.devices import on_each_device, record_if_device_unavailable
 
     if all(settings.device != "all" for _, settings in jobs):
         return do_job, jobs
 
     def if_free(settings: "Settings") -> T:
-        if unavailable := stand_aside(store, settings):
+        if unavailable := record_if_device_unavailable(store, settings):
             raise DeviceUnusableError(unavailable.error)
         return do_job(settings)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 NODES_HELP = "such as 'gpu[01-64],login1', or a host file"
 _FILES = {"junit": "JUnit XML", "prometheus": "Prometheus text", "drain": "the nodes to drain, one a line,"}
-_MOST_FINDINGS = 50
+_MAX_FINDINGS = 50
 
 
 def register(commands: Commands) -> None:
@@ -133,7 +133,7 @@ def _draw(checks: Sequence["Check"], screen: "Console") -> None:
     from trainprint.verdicts.advice import headline
 
     found = findings(checks)
-    shown = found[:_MOST_FINDINGS]
+    shown = found[:_MAX_FINDINGS]
     rows = [
         (_short(each.subject), _short(each.example.name), headline(each.example), each.example.next) for each in shown
     ]

@@ -51,7 +51,7 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _runs_page(store: "Store", references: list[str], problems: list[StoreError]) -> str:
-    from trainprint.comparison.alignment import Side
+    from trainprint.comparison.alignment import StoredTrace
     from trainprint.comparison.runs import compare_runs
     from trainprint.report import pages
     from trainprint.store.listing import checks_of
@@ -60,7 +60,9 @@ def _runs_page(store: "Store", references: list[str], problems: list[StoreError]
         raise UsageError("a report is on one run, or on two")
     first, *others = map(store.find_run, references)
     if others:
-        return pages.comparison_page(store, first, others[0], compare_runs(Side(store, first), Side(store, others[0])))
+        return pages.comparison_page(
+            store, first, others[0], compare_runs(StoredTrace(store, first), StoredTrace(store, others[0]))
+        )
     checks = checks_of(store, first, problems)
     return pages.check_page(store, checks[-1]) if checks else pages.unjudged_page(store, first)
 

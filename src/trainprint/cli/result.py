@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from trainprint.superbench.diagnosis import Judgement
     from trainprint.superbench.table import ResultTable
 
-_MOST_NODES_SHOWN = 20
-_MOST_WARNINGS_SHOWN = 50
-_MOST_DETAIL_SHOWN = 240
-_MOST_DIGITS = 17
+_MAX_NODES_SHOWN = 20
+_MAX_WARNINGS_SHOWN = 50
+_MAX_DETAIL_SHOWN = 240
+_MAX_DIGITS = 17
 
 _Handler = Callable[[argparse.Namespace, list[str]], int]
 
@@ -74,8 +74,8 @@ def _add_format(parser: argparse.ArgumentParser, formats: list[str]) -> None:
 
 
 def _digits(text: str) -> int:
-    if not text.isdecimal() or int(text) > _MOST_DIGITS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {_MOST_DIGITS}")
+    if not text.isdecimal() or int(text) > _MAX_DIGITS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {_MAX_DIGITS}")
     return int(text)
 
 
@@ -86,9 +86,9 @@ def _with_warnings(handler: _Handler, args: argparse.Namespace) -> int:
     try:
         return handler(args, warnings)
     finally:
-        for warning in warnings[:_MOST_WARNINGS_SHOWN]:
+        for warning in warnings[:_MAX_WARNINGS_SHOWN]:
             print(f"trainprint: warning: {printable(warning)}", file=sys.stderr)
-        if len(warnings) > _MOST_WARNINGS_SHOWN:
+        if len(warnings) > _MAX_WARNINGS_SHOWN:
             print(f"trainprint: {len(warnings)} warnings in all; --json lists them.", file=sys.stderr)
 
 
@@ -149,11 +149,11 @@ def _verdict_lines(nodes: Sequence["Judgement"]) -> list[str]:
     if rejected < len(failed):
         counts += f", {len(failed) - rejected} inconclusive (the baseline or a rule needs mending)"
     lines = [f"{nodes[0].verdict.upper()}: of {len(nodes)} node{'s' * (len(nodes) != 1)}, {counts}."]
-    for node in failed[:_MOST_NODES_SHOWN]:
-        details = node.details[:_MOST_DETAIL_SHOWN] + "..." * (len(node.details) > _MOST_DETAIL_SHOWN)
+    for node in failed[:_MAX_NODES_SHOWN]:
+        details = node.details[:_MAX_DETAIL_SHOWN] + "..." * (len(node.details) > _MAX_DETAIL_SHOWN)
         lines.append(f"  {node.node}  [{', '.join(node.categories)}]  {details}")
-    if len(failed) > _MOST_NODES_SHOWN:
-        lines.append(f"  and {len(failed) - _MOST_NODES_SHOWN} more")
+    if len(failed) > _MAX_NODES_SHOWN:
+        lines.append(f"  and {len(failed) - _MAX_NODES_SHOWN} more")
     return lines
 
 

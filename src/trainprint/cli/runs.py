@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from trainprint.store.records import Check, Run
 
 _LISTED = ("run", "name", "node", "started", "status", "last_step", "fingerprint", "rerun_of", "faulted", "dry")
-_MOST_EPOCHS_SHOWN = 20
+_MAX_EPOCHS_SHOWN = 20
 
 
 def register(commands: Commands) -> None:
@@ -88,7 +88,7 @@ def _draw_run(run: "Run", checks: list["Check"], logs: list[str], console: "Cons
     sections = {"Workload": run.workload, "Platform": run.platform, "Device": run.device, "Metrics": run.metrics}
     for title, fields in sections.items():
         print_fields(console, title, fields)
-    if epochs := run.epochs[-_MOST_EPOCHS_SHOWN:]:
+    if epochs := run.epochs[-_MAX_EPOCHS_SHOWN:]:
         console.print("\nEpochs" + f" (the last {len(epochs)})" * (len(epochs) < len(run.epochs)), style="bold")
         names = list(dict.fromkeys(name for epoch in epochs for name in epoch))
         print_table(console, names, ([epoch.get(name) for name in names] for epoch in epochs))

@@ -13,7 +13,7 @@ from trainprint.core.errors import UsageError
 if TYPE_CHECKING:
     from rich.console import Console
 
-_FEWEST_FAULTS, _MOST_FAULTS = 24, 1_000_000
+_MIN_FAULTS, _MAX_FAULTS = 24, 1_000_000
 _FAULTS_FOR_EACH_CASE = 24
 _GOALS = {
     "caught_at_its_step": "every fault that changed a recorded tensor is caught, at its step",
@@ -32,8 +32,8 @@ def register(commands: Commands) -> None:
 
 
 def _selftest(args: argparse.Namespace) -> int:
-    if not _FEWEST_FAULTS <= args.faults <= _MOST_FAULTS:
-        raise UsageError(f"--faults must be from {_FEWEST_FAULTS} to {_MOST_FAULTS:,}")
+    if not _MIN_FAULTS <= args.faults <= _MAX_FAULTS:
+        raise UsageError(f"--faults must be from {_MIN_FAULTS} to {_MAX_FAULTS:,}")
     for override in args.overrides:
         if not override.startswith("device=") or override == "device=all":
             raise UsageError(f"selftest takes just one setting, device=auto, cpu or cuda:N, and not '{override}'")

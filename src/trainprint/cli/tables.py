@@ -11,7 +11,7 @@ from trainprint.core.text import printable
 if TYPE_CHECKING:
     from rich.console import Console
 
-_LONGEST_CELL = 400
+_MAX_CELL_LENGTH = 400
 
 
 def cell(value: Any) -> str:
@@ -20,7 +20,7 @@ def cell(value: Any) -> str:
     if isinstance(value, datetime):
         return f"{value:%Y-%m-%d %H:%M:%S}"
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
-    return printable(text[:_LONGEST_CELL]) + "..." * (len(text) > _LONGEST_CELL)
+    return printable(text[:_MAX_CELL_LENGTH]) + "..." * (len(text) > _MAX_CELL_LENGTH)
 
 
 def print_line(console: "Console", text: str) -> None:

@@ -24,7 +24,7 @@ def register(commands: Commands) -> None:
 
 def _age(text: str) -> timedelta:
     # With no unit, 30 would mean seconds to us and days to the user.
-    if not text[-1:].isalpha() or (seconds := seconds_in(text, most_days=36_500)) is None:
+    if not text[-1:].isalpha() or (seconds := seconds_in(text, max_days=36_500)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not an age such as 90m, 12h, 30d or 8w, of up to 100 years")
     return timedelta(seconds=seconds)
 

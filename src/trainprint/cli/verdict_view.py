@@ -44,7 +44,7 @@ def draw_check(check: "Check", console: "Console") -> None:
     for text in (check.reason, *check.notes):
         print_paragraph(console, text)
     facts = {"run": check.run, "rerun": check.rerun, "baseline": check.baseline, "report": check.report}
-    print_facts(console, {"training": metrics_in_words(check.metrics), **facts})
+    print_facts(console, {"training": format_metrics(check.metrics), **facts})
     if check.next != "none":
         locate = f" To look for the operator: trainprint explain {check.run}" if _can_be_explained(check) else ""
         print_paragraph(console, f"Next: {ADVICE[check.next]}{locate}")
@@ -55,7 +55,7 @@ def draw_run(run: "Run", console: "Console") -> None:
     for text in filter(None, (run.error, *run.notes)):
         print_paragraph(console, text)
     facts = {"run": run.run, "steps": run.last_step, "fingerprint": run.fingerprint}
-    print_facts(console, {"training": metrics_in_words(run.metrics), **facts})
+    print_facts(console, {"training": format_metrics(run.metrics), **facts})
 
 
 def draw_epochs(run: "Run", console: "Console") -> None:
@@ -98,7 +98,7 @@ def draw_log_end(store: "Store", run: "Run", console: "Console") -> None:
                 print_line(console, f"  | {line}")
 
 
-def metrics_in_words(metrics: Mapping[str, Any]) -> str:
+def format_metrics(metrics: Mapping[str, Any]) -> str:
     quality = [
         f"{name.replace('_', ' ')} {value:.4g}"
         for name, value in metrics.items()

@@ -20,7 +20,7 @@ ABSENT = -1
 
 
 @dataclass(frozen=True)
-class Side:
+class StoredTrace:
     store: Store
     run: Run
 
@@ -80,7 +80,9 @@ class StepPair:
         return expected, actual
 
 
-def step_pairs(expected: Side, actual: Side, rank: int, actual_rank: int | None = None) -> Iterator[StepPair]:
+def step_pairs(
+    expected: StoredTrace, actual: StoredTrace, rank: int, actual_rank: int | None = None
+) -> Iterator[StepPair]:
     """The steps that both runs reached. What only one was asked to record, or got as far as, is left out."""
     one, other = expected.run, actual.run
     first, last = max(one.first_step, other.first_step) - 1, min(one.last_step, other.last_step)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trainprint.comparison.alignment import Side, StepPair
+from trainprint.comparison.alignment import StepPair, StoredTrace
 from trainprint.digests.value import Digest, Location, locate
 from trainprint.store.traces import read_generators
 
@@ -45,7 +45,7 @@ class Finding:
     order: tuple[int, float, int, int]
 
 
-def describe_first(pair: StepPair, expected: Side, actual: Side, rank: int) -> Finding:
+def describe_first(pair: StepPair, expected: StoredTrace, actual: StoredTrace, rank: int) -> Finding:
     position = int(pair.differs.argmax())
     ours, theirs = pair.rows(position)
     row = theirs or ours
@@ -58,7 +58,7 @@ def describe_first(pair: StepPair, expected: Side, actual: Side, rank: int) -> F
     return Finding(divergence, origin, words, (pair.step, phase, position, rank))
 
 
-def place_in_words(divergence: Divergence, *, with_rank: bool = False) -> str:
+def format_divergence(divergence: Divergence, *, with_rank: bool = False) -> str:
     parts = [f"step {divergence.step}"]
     if with_rank:
         parts.append(f"rank {divergence.rank} on {divergence.host}")
@@ -75,8 +75,8 @@ def _cause(
     divergence: Divergence,
     ours: dict[str, Any] | None,
     theirs: dict[str, Any] | None,
-    expected: Side,
-    actual: Side,
+    expected: StoredTrace,
+    actual: StoredTrace,
 ) -> tuple[Origin, str]:
     kind, name = divergence.kind, divergence.tensor
     if pair.step < max(expected.run.first_step, actual.run.first_step):
@@ -108,7 +108,7 @@ def _cause(
     return "computation", _COMPUTED[kind].format(name=name)
 
 
-def _generators_that_differ(expected: Side, actual: Side, divergence: Divergence) -> str:
+def _generators_that_differ(expected: StoredTrace, actual: StoredTrace, divergence: Divergence) -> str:
     """Those that differ on both sides of the step. One that lies idle explains nothing."""
     ours, theirs = (
         read_generators(side.store, side.rank(divergence.rank)["rng"], divergence.step) for side in (expected, actual)

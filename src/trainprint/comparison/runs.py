@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trainprint.comparison.alignment import Side, StepPair, step_pairs
-from trainprint.comparison.first_difference import Divergence, Finding, Origin, describe_first, place_in_words
+from trainprint.comparison.alignment import StepPair, StoredTrace, step_pairs
+from trainprint.comparison.first_difference import Divergence, Finding, Origin, describe_first, format_divergence
 from trainprint.store.baselines import changes_between, workload_changes
 from trainprint.store.records import Run
 from trainprint.store.store import Store
@@ -52,10 +52,10 @@ class Comparison:
 def compare(a: str, b: str, *, store: str | os.PathLike[str] | None = None) -> Comparison:
     """Compares two stored runs, each given by its id, a prefix of one, `latest` or `NAME@latest`."""
     opened = Store(store)
-    return compare_runs(Side(opened, opened.find_run(a)), Side(opened, opened.find_run(b)))
+    return compare_runs(StoredTrace(opened, opened.find_run(a)), StoredTrace(opened, opened.find_run(b)))
 
 
-def compare_runs(expected: Side, actual: Side) -> Comparison:
+def compare_runs(expected: StoredTrace, actual: StoredTrace) -> Comparison:
     one, other = expected.run, actual.run
     for side in (expected, actual):
         side.store.verify_traces(side.run)
@@ -84,7 +84,7 @@ def compare_runs(expected: Side, actual: Side) -> Comparison:
                 origin.finding, divergence=replace(origin.finding.divergence, host=",".join(hosts))
             )
             facts["notes"].append(f"It began on {len(hosts)} hosts at once, so it is not known which is at fault.")
-        place = place_in_words(origin.finding.divergence, with_rank=(other.workload.get("ranks") or 1) > 1)
+        place = format_divergence(origin.finding.divergence, with_rank=(other.workload.get("ranks") or 1) > 1)
         return Comparison(
             equal=False,
             reason=f"First difference at {place}: {origin.finding.words}.",
@@ -117,7 +117,7 @@ def _shortfall(one: Run, other: Run) -> str | None:
 class _Walk:
     """One rank's two traces, from start to end."""
 
-    def __init__(self, expected: Side, actual: Side, rank: int) -> None:
+    def __init__(self, expected: StoredTrace, actual: StoredTrace, rank: int) -> None:
         self.finding: Finding | None = None
         self.inputs_equal = True
         self.size: float | None = None

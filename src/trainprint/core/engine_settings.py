@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from trainprint.core.allocation import find_allocation
 
-MOST_RANKS = 4096
-_Ranks = Annotated[int, Field(ge=1, le=MOST_RANKS, strict=True)]
+MAX_RANKS = 4096
+_Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS, strict=True)]
 _Amount = Annotated[int, Field(ge=1, le=10**6, strict=True)]
 # These end up on lines of a batch script.
 _Word = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f\x7f]*$")]
@@ -124,7 +124,7 @@ def _default_ranks(engine: dict[str, Any]) -> int:
     def count(name: str) -> int:
         """One that is no count is refused later, under its own name."""
         value = engine.get(name)
-        return value if isinstance(value, int) and 0 < value <= MOST_RANKS else 1
+        return value if isinstance(value, int) and 0 < value <= MAX_RANKS else 1
 
     if engine.get("name") == "ps":
         return count("workers") + count("servers")

@@ -35,7 +35,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """One rank's place in its job."""
 
     rank: int
@@ -46,7 +46,7 @@ class Seat:
     rendezvous: str | None = None
 
 
-class Board:
+class JobDir:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -13,7 +13,7 @@ Position = Annotated[int, Field(ge=0, le=2**62, strict=True)]
 Fraction = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Label = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f\x7f]*$")]
 TensorKind = Literal["input", "activation", "loss", "local_gradient", "gradient", "weight", "buffer", "optimizer"]
-_LONGEST_SOAK_DAYS = 30
+_MAX_SOAK_DAYS = 30
 
 
 class Section(BaseModel):
@@ -125,9 +125,9 @@ class Settings(Section):
     def _read_duration(cls, value: Any) -> float | None:
         if value is None:
             return None
-        seconds = seconds_in(str(value), most_days=_LONGEST_SOAK_DAYS)
+        seconds = seconds_in(str(value), max_days=_MAX_SOAK_DAYS)
         if seconds is None or seconds < 0.001:
-            raise ValueError(f"duration={value} is not a time such as 90s, 30m or 2h, of {_LONGEST_SOAK_DAYS}d at most")
+            raise ValueError(f"duration={value} is not a time such as 90s, 30m or 2h, of {_MAX_SOAK_DAYS}d at most")
         return seconds
 
     @model_validator(mode="after")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainprint.comparison.alignment import Side
-from trainprint.comparison.first_difference import Divergence, place_in_words
+from trainprint.comparison.alignment import StoredTrace
+from trainprint.comparison.first_difference import Divergence, format_divergence
 from trainprint.comparison.runs import compare_runs
 from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.diagnosis.replay import Operators, Replay, Replayer
@@ -74,7 +74,7 @@ def default_counterpart(store: Store, run: Run) -> Run:
 
 
 def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explanation:
-    comparison = compare_runs(Side(replayer.store, against), Side(replayer.store, run))
+    comparison = compare_runs(StoredTrace(replayer.store, against), StoredTrace(replayer.store, run))
     result = Explanation(comparison.reason, run.run, against.run, comparison.divergence)
     if comparison.divergence is None:
         return replace(result, found=comparison.equal, reason=f"There is nothing to explain. {comparison.reason}")
@@ -96,10 +96,12 @@ def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explana
         return replace(result, found=False, reason=_no_suspect(comparison.divergence, against, ours, theirs))
     operator = _describe(suspect)
     if cause := _input_difference(suspect):
-        return replace(result, reason=f"No operator computed wrongly. {_in_words(operator)} {cause}")
+        return replace(result, reason=f"No operator computed wrongly. {_format_operator(operator)} {cause}")
     difference = _keep_tensors(replayer, run, None if saved else against, step, rank, suspect, output)
     operator = replace(operator, difference=difference or _sampled_difference(suspect))
-    reason = f"{_in_words(operator)} has equal inputs and an output that differs{_size_in_words(operator.difference)}."
+    reason = (
+        f"{_format_operator(operator)} has equal inputs and an output that differs{_format_size(operator.difference)}."
+    )
     script = output / "reproduce.py"
     return replace(result, reason=reason, operator=operator, reproducer=str(script) if script.exists() else None)
 
@@ -164,14 +166,14 @@ def _describe(suspect: _Suspect) -> Operator:
     )
 
 
-def _in_words(operator: Operator) -> str:
+def _format_operator(operator: Operator) -> str:
     where = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
     module = f" of '{operator.module}'" if operator.module else ""
     source = f" ({operator.source})" if operator.source else ""
     return f"{operator.name}, in {where[operator.phase]}{module}{source},"
 
 
-def _size_in_words(difference: Distance | None) -> str:
+def _format_size(difference: Distance | None) -> str:
     if difference is None:
         return ""
     sampled = " sampled" if difference.sampled else ""
@@ -182,7 +184,7 @@ def _size_in_words(difference: Distance | None) -> str:
 def _stray_note(run: Run, replay: Replay | None, step: int) -> str | None:
     if replay is None or replay.strays_at is None:
         return None
-    place = place_in_words(replay.strays_at)
+    place = format_divergence(replay.strays_at)
     if replay.strays_at.step < step:
         return f"The replay of {run.run} strays from its trace before the bad step, at {place}."
     return f"The replay of {run.run} does not repeat its trace, from {place}."
@@ -197,9 +199,9 @@ def _no_suspect(divergence: Divergence, against: Run, ours: Replay, theirs: Repl
     if ours.strays_at:
         return (
             f"The fault did not come back: in the replay, every operator of step {divergence.step} agrees. It was at "
-            f"{place_in_words(divergence)}. One that fires now and then needs a soak: trainprint run duration=30m"
+            f"{format_divergence(divergence)}. One that fires now and then needs a soak: trainprint run duration=30m"
         )
     return (
         f"Every operator of step {divergence.step} agrees, and the difference is still there, at "
-        f"{place_in_words(divergence)}. It arose outside them: in memory, in a collective, or in an evaluation."
+        f"{format_divergence(divergence)}. It arose outside them: in memory, in a collective, or in an evaluation."
     )

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from trainprint.comparison.alignment import Side
-from trainprint.comparison.first_difference import Divergence, place_in_words
+from trainprint.comparison.alignment import StoredTrace
+from trainprint.comparison.first_difference import Divergence, format_divergence
 from trainprint.comparison.runs import compare_runs
 from trainprint.core.engine_settings import for_replay
 from trainprint.core.errors import EvidenceError, UsageError
@@ -60,7 +60,7 @@ class Replayer:
                 shutil.copytree(execution.folder / "kept", keep[2], dirs_exist_ok=True)
         if not operators:
             raise EvidenceError(f"the replay of {run.run} did not reach step {step}: {again.error or 'it ended first'}")
-        strays_at = compare_runs(Side(self.store, run), Side(self.scratch, again)).divergence
+        strays_at = compare_runs(StoredTrace(self.store, run), StoredTrace(self.scratch, again)).divergence
         return Replay(again, operators, strays_at)
 
     def save_step(self, run: Run, step: int) -> str:
@@ -70,8 +70,8 @@ class Replayer:
         replay = self.replay(run, step, sample=True)
         if replay.strays_at:
             raise EvidenceError(
-                f"the replay strays from run {run.run} at {place_in_words(replay.strays_at)}, so it cannot stand for "
-                "that run. Trace the step on the machine and software that made it."
+                f"the replay strays from run {run.run} at {format_divergence(replay.strays_at)}, so it cannot stand "
+                "for that run. Trace the step on the machine and software that made it."
             )
         rows = [
             {"rank": rank, "operator": row["operator"], "details": json.dumps(row)}

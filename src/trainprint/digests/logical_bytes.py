@@ -11,7 +11,7 @@ from trainprint.core.errors import UsageError
 from trainprint.digests.reference import as_bytes
 
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MOST_WRAPPERS = 16
+_MAX_WRAPPERS = 16
 
 
 class UnreadableTensorError(UsageError):
@@ -116,8 +116,8 @@ def _quantization(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _joined(parts: Sequence[torch.Tensor], depth: int) -> torch.Tensor:
-    if depth >= _MOST_WRAPPERS:
-        raise UnreadableTensorError(f"Tensor subclasses are nested more than {_MOST_WRAPPERS} deep.")
+    if depth >= _MAX_WRAPPERS:
+        raise UnreadableTensorError(f"Tensor subclasses are nested more than {_MAX_WRAPPERS} deep.")
     flat = [as_bytes(logical_bytes(part, depth + 1)) for part in parts]
     return torch.cat([part.to(flat[0].device) for part in flat])
 

@@ -18,7 +18,7 @@ SPLITMIX_SECOND = 0x94D049BB133111EB
 
 _MODULUS = 1 << 64
 _WORD_MASK = (1 << 32) - 1
-_MOST_CANDIDATES = 1 << 16
+_MAX_CANDIDATES = 1 << 16
 _ITEM_BYTES = {
     name: size
     for size, names in {
@@ -112,13 +112,13 @@ def _pairs_that_explain(plain: int, indexed: int, keyed: int, flipped: int, pair
 def _candidate_pairs(plain: int, indexed: int, low_bits: int, high_bits: int, pairs: int) -> Iterable[int]:
     """Solves `indexed = 2 * pair * plain + high` for every change `high` that the odd word can have made."""
     if plain == 0:
-        return range(pairs if pairs <= _MOST_CANDIDATES and low_bits and high_bits else 0)
+        return range(pairs if pairs <= _MAX_CANDIDATES and low_bits and high_bits else 0)
     if pairs <= 1 << 28:  # Up to here `indexed` has not wrapped, so it brackets the pair.
         first, last = sorted((indexed + bound) // (2 * plain) for bound in (-high_bits, high_bits))
         bracket = range(max(first, 0), min(last + 1, pairs))
-        if len(bracket) <= _MOST_CANDIDATES:
+        if len(bracket) <= _MAX_CANDIDATES:
             return bracket
-    if 1 << min(low_bits.bit_count(), high_bits.bit_count()) > _MOST_CANDIDATES:
+    if 1 << min(low_bits.bit_count(), high_bits.bit_count()) > _MAX_CANDIDATES:
         return ()
     if high_bits.bit_count() <= low_bits.bit_count():
         highs = _changes(high_bits)

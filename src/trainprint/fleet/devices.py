@@ -48,7 +48,7 @@ def on_each_device(store: Store, settings: Settings) -> list[Settings]:
     return [settings.model_copy(update={"device": name}) for name in names]
 
 
-def stand_aside(store: Store, settings: Settings) -> Run | None:
+def record_if_device_unavailable(store: Store, settings: Settings) -> Run | None:
     """Where the job's GPU is gone or busy: a stored run that says so, and outdates the device's earlier passes."""
     try:
         _require_free(store, settings)

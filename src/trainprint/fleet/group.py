@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from trainprint.comparison.alignment import Side
+from trainprint.comparison.alignment import StoredTrace
 from trainprint.comparison.runs import Comparison, compare_runs
 from trainprint.core.errors import DamagedFileError
 from trainprint.fleet.voting import QUORUM, Ballot, Difference, Ruling, Standard, slowest_among, vote
@@ -45,7 +45,9 @@ class Group:
         key = (standard, ranks, run.complete or run.run)
         if key not in self._comparisons:
             try:
-                self._comparisons[key] = compare_runs(Side(self.store, self.runs[standard]), Side(self.store, run))
+                self._comparisons[key] = compare_runs(
+                    StoredTrace(self.store, self.runs[standard]), StoredTrace(self.store, run)
+                )
             except DamagedFileError as error:
                 self._comparisons[key] = error
         return self._comparisons[key]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from trainprint.core.errors import UsageError
 
-MOST_NODES = 100_000
-_LARGEST_FILE = 1 << 24
-_LONGEST_NAME = 255
+MAX_NODES = 100_000
+_MAX_FILE_BYTES = 1 << 24
+_MAX_NAME_LENGTH = 255
 _ENTRY = re.compile(r"(?:[^\s,\[\]]++|\[[^\[\]]*+\])++")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
@@ -35,11 +35,11 @@ def read_nodes(text: str) -> list[str]:
         return expand(text)
     try:
         with path.open(encoding="utf-8-sig") as file:
-            content = file.read(_LARGEST_FILE + 1)
+            content = file.read(_MAX_FILE_BYTES + 1)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot read the host file {path}: {getattr(error, 'strerror', error)}") from error
-    if len(content) > _LARGEST_FILE:
-        raise UsageError(f"the host file {path} is larger than {_LARGEST_FILE >> 20} MiB")
+    if len(content) > _MAX_FILE_BYTES:
+        raise UsageError(f"the host file {path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
     # MPI's host files have `slots=8` after a name.
     words = (word for line in content.splitlines() for word in line.partition("#")[0].split())
     return expand(",".join(word for word in words if "=" not in word))
@@ -53,9 +53,9 @@ def expand(text: str) -> list[str]:
     for entry in _ENTRY.findall(text):
         parts = re.split(r"\[(.*?)\]", entry, flags=re.DOTALL)
         choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts[:33])]
-        if len(nodes) + math.prod(map(len, choices)) > MOST_NODES:
-            raise UsageError(f"the node list has more than {MOST_NODES:,} nodes")
-        if len(parts) > 33 or sum(map(len, parts[::2])) > _LONGEST_NAME or not entry.isprintable():
+        if len(nodes) + math.prod(map(len, choices)) > MAX_NODES:
+            raise UsageError(f"the node list has more than {MAX_NODES:,} nodes")
+        if len(parts) > 33 or sum(map(len, parts[::2])) > _MAX_NAME_LENGTH or not entry.isprintable():
             raise UsageError(f"{entry[:80]!r} is not a node's name")
         nodes += map("".join, itertools.product(*choices))
     if not nodes:
@@ -70,8 +70,8 @@ def _numbers(ranges: str) -> list[str]:
         if not found or int(found[1]) > int(found[2] or found[1]):
             raise UsageError(f"'{part[:80]}' in a node list is not a number or a rising range, such as 01-64")
         span = range(int(found[1]), int(found[2] or found[1]) + 1)
-        if len(numbers) + len(span) > MOST_NODES:
-            raise UsageError(f"the node list has more than {MOST_NODES:,} nodes")
+        if len(numbers) + len(span) > MAX_NODES:
+            raise UsageError(f"the node list has more than {MAX_NODES:,} nodes")
         numbers += (str(number).zfill(len(found[1])) for number in span)
     return numbers
 

@@ -35,7 +35,7 @@ _NEEDS_A_PERSON = {
     "unfit",
 }
 _WORTH_A_RERUN = {"corrupt", "differs", "slow", "either_node", "tie"}
-_MOST_PLATFORMS_MERGED = 32
+_MAX_PLATFORMS_MERGED = 32
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class _Judge:
         platforms: dict[str, list[list[tuple[Slot, Run]]]] = defaultdict(list)
         for (workload, _), group in sorted(members.items(), key=lambda item: -len({slot.node for slot, _ in item[1]})):
             # Releases record different fields, and a field that one lacks is no change.
-            known = platforms[workload][:_MOST_PLATFORMS_MERGED]
+            known = platforms[workload][:_MAX_PLATFORMS_MERGED]
             same = next(
                 (each for each in known if not changes_between(each[0][1].platform, group[0][1].platform)), None
             )

@@ -14,7 +14,7 @@ from trainprint.store.listing import readable, readable_in_threads
 from trainprint.store.records import Check, new_id
 from trainprint.store.store import Store
 
-_LONGEST_REASON = 4000
+_MAX_REASON_LENGTH = 4000
 
 
 @dataclass
@@ -52,8 +52,8 @@ def remember(store: Store, problems: list[StoreError]) -> Memory:
 
 def clear_nodes(store: Store, nodes: Sequence[str], reason: str, problems: list[StoreError]) -> list[Clear]:
     """Lifts the nodes' faults, and sets their runs so far aside. Nothing is written if one of them is unknown."""
-    if not reason.strip() or len(reason) > _LONGEST_REASON:
-        raise UsageError(f"--reason must say what was done, in at most {_LONGEST_REASON:,} characters")
+    if not reason.strip() or len(reason) > _MAX_REASON_LENGTH:
+        raise UsageError(f"--reason must say what was done, in at most {_MAX_REASON_LENGTH:,} characters")
     memory = remember(store, problems)
     faults: dict[str, list[str]] = {node: [] for node in memory.heard}
     for run_id, check in memory.standing.items():

@@ -17,7 +17,7 @@ JOB_DEFAULTS = ("check.max_slowdown=0.10",)
 
 
 def duration(text: str) -> timedelta:
-    if not (seconds := seconds_in(text, most_days=3650)):
+    if not (seconds := seconds_in(text, max_days=3650)):
         raise ValueError("it is not a time such as 90s, 30m, 24h or 7d, of up to ten years")
     return timedelta(seconds=seconds)
 

@@ -12,7 +12,7 @@ from trainprint.store.records import Check
 from trainprint.verdicts.advice import headline
 from trainprint.verdicts.rules import VERDICTS, worst
 
-_LONGEST_LIST = 200
+_MAX_LIST_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def summary(checks: Sequence[Check]) -> str:
     counts = Counter(_worst_by_node(checks).values())
     parts = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICTS if counts[verdict])
     drain = fold(to_drain(checks))
-    drain = drain and f" Drain {drain[:_LONGEST_LIST]}{'...' * (len(drain) > _LONGEST_LIST)}."
+    drain = drain and f" Drain {drain[:_MAX_LIST_LENGTH]}{'...' * (len(drain) > _MAX_LIST_LENGTH)}."
     return f"{counts.total():,} node{'s' * (counts.total() != 1)}{parts and ': '}{parts}.{drain}"
 
 

@@ -7,7 +7,7 @@ from trainprint.core.errors import DamagedFileError
 from trainprint.fleet.group import Group
 from trainprint.fleet.voting import QUORUM, Ruling
 from trainprint.store.records import Run
-from trainprint.verdicts.reasons import RECURRENCES, changes_in_words, size_in_words
+from trainprint.verdicts.reasons import RECURRENCES, format_changes, format_size
 from trainprint.verdicts.speed import timed_steps
 
 COMPARED = ("corrupt", "differs", "drift", "allowed_drift", "baseline_suspect", "either_node", "damaged", "unfinished")
@@ -43,14 +43,14 @@ def reason(
                 f"(check.max_slowdown={group.policy.check.max_slowdown})."
             )
         case "drift" | "allowed_drift":
-            size = size_in_words(comparison.size if comparison else None, run.workload.get("precision"))
+            size = format_size(comparison.size if comparison else None, run.workload.get("precision"))
             advice = (
                 "check.allow_drift accepts that." if ruling.rule == "allowed_drift" else f"If it is meant: {promote}"
             )
             if ruling.rule == "drift" and group.policy.check.allow_drift:
                 advice = f"check.allow_drift does not accept it: {group.why_drift_stands}. {advice}"
             who = f"{agree} agree with each other, but not" if tally.majority else "It does not agree"
-            return f"{who} with the baseline. Changed: {changes_in_words(group.changes)}. {difference}{size} {advice}"
+            return f"{who} with the baseline. Changed: {format_changes(group.changes)}. {difference}{size} {advice}"
         case "baseline_suspect":
             return (
                 f"{agree} agree with each other, but not with the baseline, so the baseline or an unrecorded change is "

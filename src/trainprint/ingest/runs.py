@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from trainprint.comparison.replicas import find_split
 from trainprint.core.engine_settings import EngineSettings
-from trainprint.ingest.traces import seal
+from trainprint.ingest.traces import write_trace
 from trainprint.metrics.summary import summarize_times
 from trainprint.recorder.spool import Summary, read_blocks, read_summaries
 from trainprint.store.records import Run, Status
@@ -21,13 +21,13 @@ _NO_STEP = (
 )
 
 
-def take_in(store: Store, folder: Path, draft: Run, *, warmup: int, engine: EngineSettings | None = None) -> Run:
+def ingest_run(store: Store, folder: Path, draft: Run, *, warmup: int, engine: EngineSettings | None = None) -> Run:
     """Completes `draft`, whose status says how the processes ended. The caller stores the run."""
     processes = _trainers(read_summaries(folder))
     summaries = [summary for summary, _ in processes]
     if not processes:
         return replace(draft, status="incomplete", error=_NO_STEP) if draft.complete else draft
-    traces = [seal(store, summary, spool, draft.run) for summary, spool in processes]
+    traces = [write_trace(store, summary, spool, draft.run) for summary, spool in processes]
     lead = summaries[0]
     steps = min(len(trace.step_times_ms) for trace in traces)
     status, error = _outcome(draft, summaries, steps)

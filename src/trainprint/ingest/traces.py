@@ -32,7 +32,7 @@ _STEPS_PER_GROUP = 1 << 11
 
 
 @dataclass
-class SealedTrace:
+class RankResult:
     entry: dict[str, Any] = field(default_factory=dict)
     """This rank's item of `Run.ranks`."""
     losses: list[float | None] = field(default_factory=list)
@@ -40,9 +40,9 @@ class SealedTrace:
     nonfinite_weights: bool = False
 
 
-def seal(store: Store, summary: Summary, spool: Path, run_id: str | None = None) -> SealedTrace:
+def write_trace(store: Store, summary: Summary, spool: Path, run_id: str | None = None) -> RankResult:
     """Turns one process's spool into its trace and rng files, in bounded memory."""
-    sealer = _Sealer(summary)
+    sealer = TraceBuilder(summary)
     with tempfile.TemporaryDirectory(dir=spool.parent) as folder:
         trace_file, rng_file = Path(folder, "trace"), Path(folder, "rng")
         with (
@@ -62,13 +62,13 @@ def seal(store: Store, summary: Summary, spool: Path, run_id: str | None = None)
     return sealed
 
 
-class _Sealer:
+class TraceBuilder:
     def __init__(self, summary: Summary) -> None:
         self._summary = summary
-        self._sealed = SealedTrace()
+        self._sealed = RankResult()
         self._keys: list[list[Any]] = []
         self._key_hashes = bytearray()
-        self._final_sizes = {(key, bytes.fromhex(digest)): size for key, digest, *size in summary.final_sizes}
+        self._final_sizes = {(key, bytes.fromhex(digest)): size for key, digest, *size in summary.final_stats}
         self._fingerprint, self._sized_rows, self._rng_hash = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
         self._written = 0
         self._reset()
@@ -108,7 +108,7 @@ class _Sealer:
         self._written += len(self._ids)
         self._reset()
 
-    def finish(self) -> SealedTrace:
+    def finish(self) -> RankResult:
         fingerprint = self._fingerprint.hexdigest()
         self._sealed.nonfinite_weights |= self._summary.nonfinite_weights
         self._sealed.entry = {

@@ -35,7 +35,7 @@ class Counts:
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"per_run": rate(self.differed, self.runs), "per_step": rate(self.differed, self.steps)}
 
-    def in_words(self) -> str:
+    def describe(self) -> str:
         busy = f", {self.training_seconds / self.seconds:.0%} of it in training steps" if self.seconds else ""
         words = f"Soaked for {self.seconds:,.0f} s{busy}{', and stopped early' * self.stopped_early}: "
         words += f"{self.differed:,} of {self.runs:,} runs differed"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from time import monotonic
 
-from trainprint.comparison.alignment import Side
+from trainprint.comparison.alignment import StoredTrace
 from trainprint.comparison.runs import compare_runs
 from trainprint.core.settings import Settings
 from trainprint.datasets.cache import PreparedData
@@ -23,7 +23,7 @@ from trainprint.verdicts.judge import judge
 from trainprint.verdicts.rules import VERDICTS, exit_code, next_action
 
 # Of each status, so that many crashes cannot crowd out a run with wrong bits.
-MOST_KEPT = 20
+MAX_KEPT = 20
 _REPEATABLE = ("match", "baselined", "drift", "slow", "unmet")
 
 
@@ -66,7 +66,7 @@ class Soak:
 
     def verdict(self) -> Check:
         check, counts = self._worst, self._counts
-        words = counts.in_words() if self._reference else "No soak followed: there are no right bits to hold runs to."
+        words = counts.describe() if self._reference else "No soak followed: there are no right bits to hold runs to."
         reason = f"{check.reason.removesuffix('.')}. {words}"
         if counts.stopped_early and check.exit_code == 0:
             verdict, reason = "inconclusive", f"A soak that is cut short is no pass. {words}"
@@ -83,7 +83,7 @@ class Soak:
             if changed and run.fingerprint != self._runs[0].fingerprint:
                 self._keep(execution, beside=None)
                 return False
-            if not self._count(scratch, run) and self._kept[run.status] < MOST_KEPT:
+            if not self._count(scratch, run) and self._kept[run.status] < MAX_KEPT:
                 self._keep(execution, beside=self._reference)
         return True
 
@@ -91,7 +91,7 @@ class Soak:
         """True for a run with the right bits."""
         reference, counts = self._reference, self._counts
         assert reference is not None
-        comparison = compare_runs(Side(self._store, reference), Side(store, run))
+        comparison = compare_runs(StoredTrace(self._store, reference), StoredTrace(store, run))
         place = comparison.divergence
         counts.unfinished += not run.complete
         if run.complete or place:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from trainprint.core.errors import UsageError
-from trainprint.core.job_dir import NODELIST, Board
+from trainprint.core.job_dir import NODELIST, JobDir
 from trainprint.core.plan import KINDS, Plan
 from trainprint.core.settings import CheckpointSettings, Settings
 from trainprint.launch.launchers import (
@@ -21,7 +21,7 @@ from trainprint.launch.launchers import (
     launch_single,
     make_folder,
 )
-from trainprint.launch.multi_node import LEADING, place_in_party
+from trainprint.launch.multi_node import LEADING, multi_node_position
 from trainprint.launch.processes import Ending
 from trainprint.launch.ranks import Launcher, Ranks
 from trainprint.recorder.sources import hash_paths
@@ -38,7 +38,7 @@ Progress = Callable[[int, int | None], None]
 STRICT = ("seed", "hash_seed", "deterministic_algorithms")
 _POLL_SECONDS = 0.1
 # Before the first step of several ranks, which load torch side by side and must find each other.
-_LEAST_STARTING_SECONDS = 60
+_MIN_STARTING_SECONDS = 60
 _LOG_BYTES_KEPT = {True: 1 << 13, False: 1 << 20}
 
 
@@ -65,17 +65,17 @@ class Execution:
         self._shown_bytes = 0
 
     def __enter__(self) -> Self:
-        self._party = LEADING.get()
-        if self._party is None and place_in_party(self.settings):
+        self._multi_node_job = LEADING.get()
+        if self._multi_node_job is None and multi_node_position(self.settings):
             raise UsageError(
                 "only 'run' and 'record' span the tasks of an allocation or the hosts of a rendezvous. Start this "
                 "command once, on its own: it starts its ranks itself."
             )
-        self.folder = make_folder(self.settings, is_local=self._party is not None)
+        self.folder = make_folder(self.settings, is_local=self._multi_node_job is not None)
         self.plan = self._plan()
         try:
             self.plan.save()
-            if self.settings.engine.name == "slurm" and self._party is None:
+            if self.settings.engine.name == "slurm" and self._multi_node_job is None:
                 from trainprint.launch.slurm import require_slurm
 
                 # It is submitted only once the data is ready, or it would hold nodes idle.
@@ -106,14 +106,14 @@ class Execution:
         finally:
             self._stop()
             self._show_new_output()
-        if Board(self.folder).has(NODELIST):
+        if JobDir(self.folder).has(NODELIST):
             # A rerun or a replay must meet the same hardware.
-            engine = self.settings.engine.model_copy(update={"nodelist": Board(self.folder).read(NODELIST)})
+            engine = self.settings.engine.model_copy(update={"nodelist": JobDir(self.folder).read(NODELIST)})
             self.settings = self.settings.model_copy(update={"engine": engine})
 
     def store(self, store: Store) -> Run:
         """Raises UsageError, with nothing stored, where the training found a mistake in the settings."""
-        from trainprint.ingest.runs import take_in
+        from trainprint.ingest.runs import ingest_run
 
         settings, ending = self.settings, self._ending
         assert ending is not None
@@ -143,7 +143,7 @@ class Execution:
             rerun_of=self._rerun_of,
             settings=settings.model_dump(mode="json"),
         )
-        run = take_in(store, self.folder, draft, warmup=settings.warmup, engine=settings.engine)
+        run = ingest_run(store, self.folder, draft, warmup=settings.warmup, engine=settings.engine)
         logs = {path.name: _tail(path, _LOG_BYTES_KEPT[run.complete]) for path in sorted(self.folder.glob("*.log"))}
         store.add_logs(run.run, {name: text for name, text in logs.items() if text or len(logs) > 1})
         store.add_run(run)
@@ -155,7 +155,11 @@ class Execution:
             return launch_script(settings, plan, environment(plan, self._variables))
         if settings.engine.name == "single":
             return launch_single(plan, self._variables)
-        launcher = self._party.launch(settings, plan) if self._party else launch_ranks(settings, plan, self._variables)
+        launcher = (
+            self._multi_node_job.launch(settings, plan)
+            if self._multi_node_job
+            else launch_ranks(settings, plan, self._variables)
+        )
         return Ranks(launcher, self.folder, settings.engine.ranks)
 
     def _plan(self) -> Plan:
@@ -190,7 +194,7 @@ class Execution:
 
     def _watch(self, launch: Launcher, progress: Progress) -> Ending:
         written, step, last_step = 0, 0, self.plan.last_step
-        to_start = max(self.settings.timeout, _LEAST_STARTING_SECONDS if isinstance(launch, Ranks) else 0)
+        to_start = max(self.settings.timeout, _MIN_STARTING_SECONDS if isinstance(launch, Ranks) else 0)
         deadline = time.monotonic() + to_start
         while (ending := launch.wait(_POLL_SECONDS)) is None:
             self._show_new_output()
@@ -241,7 +245,7 @@ def _script_platform(settings: Settings) -> dict[str, Any]:
         raise UsageError(f"cannot read the data {error.filename}: {error.strerror}") from error
 
 
-def _tail(path: Path, most_bytes: int) -> bytes:
+def _tail(path: Path, max_bytes: int) -> bytes:
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - most_bytes))
+        file.seek(max(0, path.stat().st_size - max_bytes))
         return file.read()

@@ -9,12 +9,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from trainprint.core.errors import UsageError
-from trainprint.core.job_dir import LAYOUT, Board, Layout
+from trainprint.core.job_dir import LAYOUT, JobDir, Layout
 from trainprint.core.plan import NUMERIC_VARIABLES, Plan
 from trainprint.core.settings import Settings
 from trainprint.launch.mpi import mpirun_command
 from trainprint.launch.processes import Launch
-from trainprint.launch.rank_supervisor import child_command, keeper_command
+from trainprint.launch.rank_supervisor import child_command, supervisor_command
 from trainprint.launch.ranks import LAUNCHER_LOG, Launcher
 
 _ATTACH_FOLDER = Path(__file__).parent.parent / "attach" / "startup"
@@ -51,9 +51,9 @@ def launch_ranks(settings: Settings, plan: Plan, changes: Changes) -> Launcher:
         from trainprint.launch.slurm import SlurmJob
 
         # A node's container may have this host's name and not its processes.
-        Board(folder).post(LAYOUT, asdict(layout if engine.executor == "local" else replace(layout, parent=None)))
+        JobDir(folder).post(LAYOUT, asdict(layout if engine.executor == "local" else replace(layout, parent=None)))
         return SlurmJob(settings, folder)
-    Board(folder).post(LAYOUT, asdict(layout))
+    JobDir(folder).post(LAYOUT, asdict(layout))
     if engine.name == "mpi":
         return Launch(mpirun_command(engine, folder), folder, os.environ, log=LAUNCHER_LOG, name="mpirun")
     return _launch_torchrun(folder, engine.ranks)
@@ -63,10 +63,10 @@ def launch_share(settings: Settings, plan: Plan, ranks: range, hosts: list[str])
     """Starts the keepers of those ranks that fall to this command, where several commands are one job."""
     folder = Path(plan.folder)
     shared = replace(_layout(settings, plan, {}), first_rank=ranks[0], hosts=hosts)
-    Board(folder).post(LAYOUT, asdict(shared))
+    JobDir(folder).post(LAYOUT, asdict(shared))
     if len(ranks) > 1:
         return _launch_torchrun(folder, len(ranks))
-    return Launch(keeper_command(folder, "none"), folder, os.environ, log=LAUNCHER_LOG, name="rank")
+    return Launch(supervisor_command(folder, "none"), folder, os.environ, log=LAUNCHER_LOG, name="rank")
 
 
 def _launch_torchrun(folder: Path, ranks: int) -> Launch:

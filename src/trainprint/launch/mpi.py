@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainprint.core.engine_settings import EngineSettings
 from trainprint.core.errors import UsageError
-from trainprint.launch.rank_supervisor import keeper_command
+from trainprint.launch.rank_supervisor import supervisor_command
 
 
 def mpirun_command(engine: EngineSettings, folder: Path) -> list[str]:
@@ -18,9 +18,9 @@ def mpirun_command(engine: EngineSettings, folder: Path) -> list[str]:
     if _is_open_mpi(mpirun):
         # By default it pins a rank to one core, whatever `threads` is, and refuses more ranks than cores.
         hosts = ["--hostfile", str(engine.hostfile)] if engine.hostfile else ["--oversubscribe"]
-        return [mpirun, "-n", str(engine.ranks), "--bind-to", "none", *hosts, *keeper_command(folder, "openmpi")]
+        return [mpirun, "-n", str(engine.ranks), "--bind-to", "none", *hosts, *supervisor_command(folder, "openmpi")]
     hosts = ["-f", str(engine.hostfile)] if engine.hostfile else []
-    return [mpirun, "-n", str(engine.ranks), *hosts, *keeper_command(folder, "mpich")]
+    return [mpirun, "-n", str(engine.ranks), *hosts, *supervisor_command(folder, "mpich")]
 
 
 def _is_open_mpi(mpirun: str) -> bool:

@@ -21,23 +21,23 @@ from trainprint.core.plan import Plan
 from trainprint.core.settings import CheckpointSettings, Settings
 from trainprint.launch.launchers import launch_share
 from trainprint.launch.processes import Ending, Launch
-from trainprint.launch.rendezvous import Meeting
+from trainprint.launch.rendezvous import Rendezvous
 from trainprint.store.records import Check, Run, key_of
 from trainprint.store.store import Store
 from trainprint.training.job import DATA_FILE, JOB_FILE, Job
 
 Result = TypeVar("Result", Check, Run)
-LEADING: ContextVar["Party | None"] = ContextVar("leading", default=None)
-"""Set while a chain runs for a party, so that each of its executions, the rerun too, takes in the other tasks."""
+LEADING: ContextVar["MultiNodeJob | None"] = ContextVar("leading", default=None)
+"""Set while a chain runs for a multi-node job, so that each of its executions includes the other tasks."""
 _TO_FOLLOWERS = (DATA_FILE, JOB_FILE, ADDRESS, ROLL_CALL, STOP)
 _NEWS = (EXIT, ANSWER)
 _EVIDENCE = (*_NEWS, ".spool", ".summary", ".log")
-_LEAST_JOINING_SECONDS = 60
+_MIN_JOINING_SECONDS = 60
 _HANDOVER_SECONDS = 60
 
 
-def place_in_party(settings: Settings) -> tuple[str, int, int] | None:
-    """The party's name, this command's number in it and its size. None for a command on its own."""
+def multi_node_position(settings: Settings) -> tuple[str, int, int] | None:
+    """The job's name, this command's number in it and its size. None for a command on its own."""
     engine = settings.engine
     if engine.rendezvous:
         return engine.rendezvous, engine.node_rank, engine.nodes
@@ -51,30 +51,30 @@ def place_in_party(settings: Settings) -> tuple[str, int, int] | None:
     return allocation.name, allocation.task, allocation.size
 
 
-class Party:
+class MultiNodeJob:
     """A context manager, which lasts for all the jobs of a sweep."""
 
     def __init__(self, settings: Settings, store: Store, place: tuple[str, int, int]) -> None:
         self._settings, self._store = settings, store
-        self._meeting = Meeting(store.files, *place)
+        self._rendezvous = Rendezvous(store.files, *place)
         self._orders = 0
-        self.leads = self._meeting.task == 0
+        self.leads = self._rendezvous.task == 0
         self.is_silent = not self.leads and not settings.engine.rendezvous
         """Its output goes where the leader's does."""
 
     def __enter__(self) -> Self:
-        seconds = max(self._settings.timeout, _LEAST_JOINING_SECONDS)
+        seconds = max(self._settings.timeout, _MIN_JOINING_SECONDS)
         try:
-            self._hosts = self._meeting.open(key_of(self._settings.identity()), seconds)
+            self._hosts = self._rendezvous.open(key_of(self._settings.identity()), seconds)
         except BaseException as error:
-            self._meeting.close(in_order=isinstance(error, UsageError))
+            self._rendezvous.close(in_order=isinstance(error, UsageError))
             raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # All leave now with the same status, and the launcher would cut the slower ones short.
         atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
-        self._meeting.close(in_order=kind is None or issubclass(kind, TrainprintError))
+        self._rendezvous.close(in_order=kind is None or issubclass(kind, TrainprintError))
 
     def share(self, settings: Settings, job: Callable[[], Result]) -> Result:
         """Only the leader calls `job`. Every task returns, or raises, what that did."""
@@ -93,26 +93,28 @@ class Party:
 
     def launch(self, settings: Settings, plan: Plan) -> "_Leader":
         number = self._order({"plan": asdict(plan), "saves": settings.checkpoint.dir is not None})
-        return _Leader(self._launch_own(settings, plan), _Relay(self._meeting, number, Path(plan.folder)))
+        return _Leader(self._launch_own(settings, plan), _Relay(self._rendezvous, number, Path(plan.folder)))
 
     def _launch_own(self, settings: Settings, plan: Plan) -> Launch:
-        each = settings.engine.ranks // self._meeting.size
+        each = settings.engine.ranks // self._rendezvous.size
         hosts = [host for host in self._hosts for _ in range(each)]
-        return launch_share(settings, plan, range(self._meeting.task * each, (self._meeting.task + 1) * each), hosts)
+        return launch_share(
+            settings, plan, range(self._rendezvous.task * each, (self._rendezvous.task + 1) * each), hosts
+        )
 
     def _order(self, order: dict[str, Any]) -> int:
         self._orders += 1
-        self._meeting.post(f"order-{self._orders}", order)
+        self._rendezvous.post(f"order-{self._orders}", order)
         return self._orders
 
     def _follow(self, settings: Settings) -> Check | Run:
         while True:
             self._orders += 1
-            while (name := f"order-{self._orders}") not in (names := self._meeting.listen()):
+            while (name := f"order-{self._orders}") not in (names := self._rendezvous.listen()):
                 if "end" in names:
                     raise EvidenceError("task 0 ended before it had an outcome")
-                time.sleep(self._meeting.pause)
-            order = self._meeting.read(name)
+                time.sleep(self._rendezvous.pause)
+            order = self._rendezvous.read(name)
             if "error" in order:
                 raise (UsageError if order["is_usage"] else EvidenceError)(order["error"])
             if "plan" not in order:
@@ -122,12 +124,12 @@ class Party:
                 self._train(settings.model_copy(update=unsaved), Plan(**order["plan"] | {"folder": folder}))
 
     def _train(self, settings: Settings, plan: Plan) -> None:
-        meeting, folder = self._meeting, Path(plan.folder)
-        relay = _Relay(meeting, self._orders, folder)
+        rendezvous, folder = self._rendezvous, Path(plan.folder)
+        relay = _Relay(rendezvous, self._orders, folder)
         plan.save()
         launch = self._launch_own(settings, plan)
         try:
-            while not (folder / STOP).exists() and "end" not in (names := meeting.listen()):
+            while not (folder / STOP).exists() and "end" not in (names := rendezvous.listen()):
                 for name in relay.unseen(names, _TO_FOLLOWERS):
                     if name == JOB_FILE:
                         # Settings name code to run, so they come from this task's own command and not the store.
@@ -137,35 +139,35 @@ class Party:
                 relay.send(_NEWS)
                 if (ending := launch.wait(0)) and ending.error:
                     raise EvidenceError(f"this task's {launch.name} {ending.error}")
-                time.sleep(meeting.pause)
+                time.sleep(rendezvous.pause)
         except BaseException:
-            meeting.post(f"bye-{meeting.task}")
+            rendezvous.post(f"bye-{rendezvous.task}")
             raise
         finally:
             launch.stop()
             relay.send(_EVIDENCE, skip=launch.log)
-            meeting.post(relay.receipt(meeting.task))
+            rendezvous.post(relay.receipt(rendezvous.task))
 
 
 class _Relay:
     """Copies files of one execution between a task's own folder and the store."""
 
-    def __init__(self, meeting: Meeting, number: int, folder: Path) -> None:
-        self.meeting, self.prefix, self._folder = meeting, f"{number}.", folder
+    def __init__(self, rendezvous: Rendezvous, number: int, folder: Path) -> None:
+        self.rendezvous, self.prefix, self._folder = rendezvous, f"{number}.", folder
         self._passed: set[str] = set()
 
     def send(self, endings: tuple[str, ...], skip: str = "") -> None:
         for name in self._new([path.name for path in self._folder.iterdir() if path.name != skip], endings):
-            self.meeting.put(self.prefix + name, self._folder / name)
+            self.rendezvous.put(self.prefix + name, self._folder / name)
 
     def unseen(self, names: set[str], endings: tuple[str, ...]) -> list[str]:
         return self._new([name.removeprefix(self.prefix) for name in names if name.startswith(self.prefix)], endings)
 
     def fetch(self, name: str) -> None:
-        self.meeting.fetch(self.prefix + name, self._folder / name)
+        self.rendezvous.fetch(self.prefix + name, self._folder / name)
 
     def read(self, name: str) -> Any:
-        return self.meeting.read(self.prefix + name)
+        return self.rendezvous.read(self.prefix + name)
 
     def receipt(self, task: int) -> str:
         return f"{self.prefix}sent-{task}"
@@ -179,7 +181,7 @@ class _Relay:
 
 
 class _Leader:
-    """The launcher of a party's job: the leader's own ranks, and the relay to all others."""
+    """The launcher of a multi-node job: the leader's own ranks, and the relay to all others."""
 
     is_queued = False
 
@@ -189,28 +191,28 @@ class _Leader:
 
     def wait(self, seconds: float) -> Ending | None:
         relay = self._relay
-        time.sleep(max(seconds, relay.meeting.pause))
+        time.sleep(max(seconds, relay.rendezvous.pause))
         relay.send(_TO_FOLLOWERS)
-        names = relay.meeting.names()
+        names = relay.rendezvous.names()
         for name in relay.unseen(names, _NEWS):
             relay.fetch(name)
-        if gone := relay.meeting.tasks_gone(names):
+        if gone := relay.rendezvous.tasks_gone(names):
             return Ending("crashed", f"(number {gone[0]}) left")
         ending = self._own.wait(0)
         return ending if ending and ending.error else None
 
     def stop(self) -> None:
-        relay, meeting = self._relay, self._relay.meeting
+        relay, rendezvous = self._relay, self._relay.rendezvous
         try:
             relay.send((STOP,))
         finally:
             self._own.stop()
 
         def all_sent(names: set[str]) -> bool:
-            return all(relay.receipt(task) in names or f"bye-{task}" in names for task in range(1, meeting.size))
+            return all(relay.receipt(task) in names or f"bye-{task}" in names for task in range(1, rendezvous.size))
 
-        meeting.wait_until(all_sent, _HANDOVER_SECONDS)
-        names = meeting.names()
+        rendezvous.wait_until(all_sent, _HANDOVER_SECONDS)
+        names = rendezvous.names()
         for name in relay.unseen(names, (".spool", ".summary", ".log")):
             relay.fetch(name)
-        meeting.discard([name for name in names if name.startswith(relay.prefix) and not name.endswith(STOP)])
+        rendezvous.discard([name for name in names if name.startswith(relay.prefix) and not name.endswith(STOP)])

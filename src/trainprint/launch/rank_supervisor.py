@@ -14,7 +14,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from trainprint.core.job_dir import EXIT, LAYOUT, Board, Layout, Seat
+from trainprint.core.job_dir import EXIT, LAYOUT, JobDir, Layout, RankInfo
 from trainprint.core.plan import JOB_VARIABLE
 
 _POLL_SECONDS = 0.2
@@ -28,15 +28,15 @@ _PLACES = {
 
 def keep(folder: Path, rank: int, local_rank: int, local_ranks: int) -> bool:
     """False if the rank had to be stopped."""
-    board = Board(folder)
-    layout = Layout(**board.read(LAYOUT))
-    seat = _seat(layout, layout.first_rank + rank, local_rank, local_ranks)
+    job_dir = JobDir(folder)
+    layout = Layout(**job_dir.read(LAYOUT))
+    rank_info = _rank_info(layout, layout.first_rank + rank, local_rank, local_ranks)
     variables = {**os.environ, **layout.variables, JOB_VARIABLE: str(folder)}
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-    with (folder / f"rank-{seat.rank}.log").open("ab") as log:
+    with (folder / f"rank-{rank_info.rank}.log").open("ab") as log:
         child = subprocess.Popen(
-            child_command(folder, seat),
+            child_command(folder, rank_info),
             env={name: value for name, value in variables.items() if value is not None},
             stdin=subprocess.PIPE,
             stdout=log,
@@ -44,7 +44,7 @@ def keep(folder: Path, rank: int, local_rank: int, local_ranks: int) -> bool:
         )
     code = None
     try:
-        while code is None and not (signals or board.is_withdrawn() or _is_orphaned(layout)):
+        while code is None and not (signals or job_dir.is_withdrawn() or _is_orphaned(layout)):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = child.wait(_POLL_SECONDS)
     finally:
@@ -53,25 +53,25 @@ def keep(folder: Path, rank: int, local_rank: int, local_ranks: int) -> bool:
     # A launcher that stops a job signals the rank as well as its keeper.
     code = None if signals else code
     with contextlib.suppress(OSError):
-        board.post_for(seat.rank, EXIT, {"code": code, "node": seat.node})
+        job_dir.post_for(rank_info.rank, EXIT, {"code": code, "node": rank_info.node})
     return code is not None
 
 
-def child_command(folder: Path, seat: Seat | None = None) -> list[str]:
+def child_command(folder: Path, rank_info: RankInfo | None = None) -> list[str]:
     """The process ends when its standard input does."""
     command = [sys.executable, "-P", "-m", "trainprint.training.child", str(folder)]
-    return [*command, json.dumps(asdict(seat))] if seat else command
+    return [*command, json.dumps(asdict(rank_info))] if rank_info else command
 
 
-def keeper_command(folder: Path, launcher: str) -> list[str]:
+def supervisor_command(folder: Path, launcher: str) -> list[str]:
     return [sys.executable, "-P", "-m", "trainprint.launch.rank_supervisor", str(folder), launcher]
 
 
-def _seat(layout: Layout, rank: int, local_rank: int, local_ranks: int) -> Seat:
+def _rank_info(layout: Layout, rank: int, local_rank: int, local_ranks: int) -> RankInfo:
     if hosts := layout.hosts:
         local_rank, local_ranks = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
     node = layout.node if socket.gethostname() == layout.host else socket.gethostname()
-    return Seat(rank, layout.ranks, local_rank, local_ranks, node, layout.rendezvous)
+    return RankInfo(rank, layout.ranks, local_rank, local_ranks, node, layout.rendezvous)
 
 
 def _is_orphaned(layout: Layout) -> bool:

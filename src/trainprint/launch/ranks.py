@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from trainprint.core.job_dir import ANSWER, EXIT, LOST_CONTACT, ROLL_CALL, STOP, Board
+from trainprint.core.job_dir import ANSWER, EXIT, LOST_CONTACT, ROLL_CALL, STOP, JobDir
 from trainprint.launch.processes import Ending, describe_exit
 from trainprint.recorder.spool import read_summaries
 
 LAUNCHER_LOG = "launcher.log"
 _ROLL_CALL_SECONDS = 5
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 class Launcher(Protocol):
@@ -33,7 +33,7 @@ class Launcher(Protocol):
 class Ranks:
     def __init__(self, launcher: Launcher, folder: Path, count: int) -> None:
         self.name = launcher.name
-        self._launcher, self._board, self._count = launcher, Board(folder), count
+        self._launcher, self._job_dir, self._count = launcher, JobDir(folder), count
 
     @property
     def is_queued(self) -> bool:
@@ -41,7 +41,7 @@ class Ranks:
 
     def wait(self, seconds: float) -> Ending | None:
         ending = self._launcher.wait(seconds)
-        exits = self._board.by_rank(EXIT)
+        exits = self._job_dir.by_rank(EXIT)
         failed = {rank: left for rank, left in exits.items() if left["code"] not in (0, None)}
         nodes = {rank: left["node"] for rank, left in exits.items()}
         if failed:
@@ -60,10 +60,10 @@ class Ranks:
 
     def find_hung(self) -> str:
         """Those that do not answer, else those that the others wait for."""
-        self._board.post(ROLL_CALL)
+        self._job_dir.post(ROLL_CALL)
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         while True:
-            answers, exits = self._board.by_rank(ANSWER), self._board.by_rank(EXIT)
+            answers, exits = self._job_dir.by_rank(ANSWER), self._job_dir.by_rank(EXIT)
             silent = [rank for rank in range(self._count) if rank not in answers and rank not in exits]
             if not silent or time.monotonic() > deadline:
                 break
@@ -79,10 +79,10 @@ class Ranks:
         return f"{self._named(behind, nodes)} hung"
 
     def stop(self) -> None:
-        self._board.post(STOP)
+        self._job_dir.post(STOP)
         self._launcher.stop()
 
     def _named(self, ranks: list[int], nodes: Mapping[int, Any]) -> str:
-        nodes = {summary.rank: summary.host for summary, _ in read_summaries(self._board.folder)} | dict(nodes)
-        names = [f"rank {rank} on {nodes[rank]}" if rank in nodes else f"rank {rank}" for rank in ranks[:_MOST_NAMED]]
+        nodes = {summary.rank: summary.host for summary, _ in read_summaries(self._job_dir.folder)} | dict(nodes)
+        names = [f"rank {rank} on {nodes[rank]}" if rank in nodes else f"rank {rank}" for rank in ranks[:_MAX_NAMED]]
         return ", ".join(names) + (f" and {len(ranks) - len(names)} more" if len(ranks) > len(names) else "")

@@ -1,7 +1,7 @@
 """How commands on hosts that share only the store find each other, and pass files.
 
 The first task posts a call. The others answer every call that they see, and join the one whose roster has their own
-random mark, so that what a killed job left behind misleads nobody. Its files go when the meeting ends.
+random mark, so that what a killed job left behind misleads nobody. Its files go when the rendezvous ends.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _SILENCE_SECONDS = 120
 _PARTING_SECONDS = 10
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, files: Files, name: str, task: int, size: int) -> None:
         self.task, self.size = task, size
         self.pause = 0.1 + size / 500
@@ -68,7 +68,7 @@ class Meeting:
         try:
             self._files.create(self._path(name), content)
         except StoreError:
-            # The meeting before this one may just have removed the folder.
+            # The rendezvous before this one may just have removed the folder.
             self._files.create(self._path(name), content)
 
     def read(self, name: str) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from pathlib import Path
 
-from trainprint.core.job_dir import Board
+from trainprint.core.job_dir import JobDir
 from trainprint.core.plan import Plan
 from trainprint.core.settings import Settings
 from trainprint.launch.execution import Execution
@@ -32,7 +32,7 @@ def repeats(settings: Settings, of_run: str) -> Repeats:
             finally:
                 resident.end()
     else:
-        # The other tasks of a party take one order at a time.
+        # The other tasks of a multi-node job take one order at a time.
         ahead = LEADING.get() is None
         yield from _in_turn(lambda: Execution(settings, rerun_of=of_run, show_output=False), ahead=ahead)
 
@@ -55,14 +55,14 @@ class _Resident:
     name = "process"
 
     def __init__(self, folder: Path) -> None:
-        self._board = Board(folder)
+        self._job_dir = JobDir(folder)
         self._process: Launch | None = None
 
     def take(self, plan: Plan) -> None:
-        self._job = Board(Path(plan.folder))
-        self._board.post(NEXT_JOB, plan.folder)
+        self._job = JobDir(Path(plan.folder))
+        self._job_dir.post(NEXT_JOB, plan.folder)
         if self._process is None:
-            folder = self._board.folder
+            folder = self._job_dir.folder
             command = [sys.executable, "-P", "-m", "trainprint.training.resident", str(folder)]
             self._process = Launch(command, folder, environment(plan, {}), log="start.log", hold_stdin=True)
 

@@ -14,7 +14,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from trainprint.core.engine_settings import EngineSettings
 from trainprint.core.errors import UsageError
-from trainprint.core.job_dir import EXIT, NODELIST, Board
+from trainprint.core.job_dir import EXIT, NODELIST, JobDir
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
 from trainprint.launch.processes import Ending, end_processes
@@ -27,7 +27,7 @@ _ENDED = {
 }
 _NOT_RUNNING = ("PENDING", "CONFIGURING", "SUSPENDED")
 # The controller serves the whole cluster, so it is asked ever less often.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 15.0
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 1.0, 15.0
 # A shared file system may show the tasks' last files only after Slurm says that they ended.
 _LATE_FILES_SECONDS = 5
 
@@ -61,7 +61,7 @@ class SlurmJob:
         time.sleep(seconds)
         now = time.monotonic()
         if self._ended is None and now > self._asked + self._pause:
-            self._asked, self._pause = now, min(1.2 * self._pause, _LONGEST_PAUSE_SECONDS)
+            self._asked, self._pause = now, min(1.2 * self._pause, _MAX_PAUSE_SECONDS)
             self._state = self._read_state() or self._state
             self._ended = now if self._state in _ENDED else None
             if self._state != self._announced:
@@ -88,7 +88,7 @@ class SlurmJob:
             (self._folder / LAUNCHER_LOG).write_bytes(b"".join(path.read_bytes() for path in logs))
 
     def _all_succeeded(self) -> bool:
-        return [left["code"] for left in Board(self._folder).by_rank(EXIT).values()] == [0] * self._job.num_tasks
+        return [left["code"] for left in JobDir(self._folder).by_rank(EXIT).values()] == [0] * self._job.num_tasks
 
     def _read_state(self) -> str | None:
         """None when the controller does not answer. submitit would ask sacct, which needs an accounting database."""
@@ -134,5 +134,5 @@ def _executor(settings: Settings, folder: Path) -> submitit.Executor:
 def _task(folder: Path, local_ranks: int) -> None:
     place = submitit.JobEnvironment()
     if place.global_rank == 0 and place.name() == "slurm":
-        Board(folder).post(NODELIST, os.environ["SLURM_JOB_NODELIST"])
+        JobDir(folder).post(NODELIST, os.environ["SLURM_JOB_NODELIST"])
     keep(folder, place.global_rank, place.local_rank, local_ranks)

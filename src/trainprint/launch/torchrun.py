@@ -5,7 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
-from trainprint.launch.rank_supervisor import keeper_command
+from trainprint.launch.rank_supervisor import supervisor_command
 
 
 def torchrun(arguments: list[str]) -> None:
@@ -32,5 +32,5 @@ def torchrun(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     folder, ranks = Path(sys.argv[1]), sys.argv[2]
-    keeper = keeper_command(folder, "torchrun")
+    keeper = supervisor_command(folder, "torchrun")
     torchrun([f"--nproc-per-node={ranks}", f"--log-dir={folder / 'torchrun'}", "--no-python", *keeper])

@@ -28,8 +28,8 @@ _DEFAULT_FIELDS = {
 }
 _MEMORY_FIELDS = ("peak_host_memory_bytes", "peak_device_memory_bytes")
 _WARMUP_VARIABLE = "MLU_ADAPTIVE_STRATEGY_COUNT"
-_MOST_CONFIG_BYTES = 1 << 20
-_MOST_NESTING = 32
+_MAX_CONFIG_BYTES = 1 << 20
+_MAX_NESTING = 32
 
 Fields = Mapping[str, Sequence[str]]
 
@@ -155,8 +155,8 @@ def _read_fields(source: Fields | str | os.PathLike[str]) -> Fields:
     if isinstance(source, str | os.PathLike):
         try:
             with open(source, "rb") as file:
-                content = file.read(_MOST_CONFIG_BYTES + 1)
-            if len(content) > _MOST_CONFIG_BYTES:
+                content = file.read(_MAX_CONFIG_BYTES + 1)
+            if len(content) > _MAX_CONFIG_BYTES:
                 raise ValueError("it is larger than 1 MiB")
             fields = json.loads(content)
         except (OSError, ValueError, RecursionError) as error:
@@ -204,8 +204,8 @@ def _throughput(metrics: Mapping[str, Any]) -> float | None:
 
 def _plain(value: Any, name: str, depth: int = 0) -> Any:
     """The value as strict JSON can hold it."""
-    if depth > _MOST_NESTING:
-        raise UsageError(f"The metric {name!r} is nested more than {_MOST_NESTING} deep.")
+    if depth > _MAX_NESTING:
+        raise UsageError(f"The metric {name!r} is nested more than {_MAX_NESTING} deep.")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

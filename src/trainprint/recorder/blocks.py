@@ -8,7 +8,7 @@ import torch
 from trainprint.digests.queue import DigestQueue
 from trainprint.digests.tensors import UnreadableTensorError, describe
 from trainprint.digests.value import DIGEST_BYTES
-from trainprint.recorder.stats import Size, measure, read_sizes
+from trainprint.recorder.stats import TensorStats, read_stats, tensor_stats
 
 
 class Keys:
@@ -46,14 +46,14 @@ class Keys:
 class Block:
     """Rows of one step that are not yet written."""
 
-    def __init__(self, step: int, keys: Keys, *, kinds: frozenset[str], sized: bool) -> None:
+    def __init__(self, step: int, keys: Keys, *, kinds: frozenset[str], with_stats: bool) -> None:
         self.step = step
         self.kinds = kinds
-        self.sized = sized
+        self.with_stats = with_stats
         self.ids: list[int] = []
         self._keys = keys
         self._queue = DigestQueue()
-        self._sizes: dict[int, Size] = {}
+        self._stats: dict[int, TensorStats] = {}
 
     def add(self, kind: str, name: str, tensor: torch.Tensor) -> None:
         if kind not in self.kinds:
@@ -64,8 +64,8 @@ class Block:
             self._keys.unreadable.add(name)
             return
         self.ids.append(self._keys.number(kind, name, tensor))
-        if self.sized:
-            self._measure([tensor])
+        if self.with_stats:
+            self._add_stats([tensor])
 
     def add_many(self, kind: str, named: Sequence[tuple[str, torch.Tensor]]) -> None:
         if kind not in self.kinds or not named:
@@ -79,14 +79,14 @@ class Block:
             return
         number = self._keys.number
         self.ids += [number(kind, name, tensor) for name, tensor in named]
-        if self.sized:
-            self._measure(tensors)
+        if self.with_stats:
+            self._add_stats(tensors)
 
     def drain(self, moved: tuple[int, int, int] | None = None) -> dict[str, Any]:
         """Empties the block into a spool line. `moved=(start, end, to)` moves those rows up to row `to`."""
         ids, digests = self.ids, self._queue.drain()
-        sizes = dict(zip(self._sizes, read_sizes(list(self._sizes.values())), strict=True)) if self._sizes else {}
-        self.ids, self._sizes = [], {}
+        sizes = dict(zip(self._stats, read_stats(list(self._stats.values())), strict=True)) if self._stats else {}
+        self.ids, self._stats = [], {}
         if moved:
             start, end, to = moved
             spans = [(0, to), (start, end), (to, start), (end, len(ids))]
@@ -100,6 +100,6 @@ class Block:
             line["sizes"] = [[row, *size] for row, size in sizes.items()]
         return line
 
-    def _measure(self, newest: list[torch.Tensor]) -> None:
-        rows = enumerate(measure(newest), len(self.ids) - len(newest))
-        self._sizes |= {row: size for row, size in rows if size is not None}
+    def _add_stats(self, newest: list[torch.Tensor]) -> None:
+        rows = enumerate(tensor_stats(newest), len(self.ids) - len(newest))
+        self._stats |= {row: size for row, size in rows if size is not None}

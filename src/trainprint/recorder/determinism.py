@@ -21,7 +21,7 @@ def seed_numpy(plan: Plan) -> None:
         numpy_random.bit_generator.randbits = random.Random(_seed_of_rank(plan.seed)).getrandbits
 
 
-def control_torch(plan: Plan) -> None:
+def configure_torch(plan: Plan) -> None:
     torch: Any = sys.modules["torch"]
     if plan.seed is not None:
         torch.manual_seed(_seed_of_rank(plan.seed))

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 
 def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     """Each with its path, such as `[1][0]` or `[logits]`."""
     if isinstance(value, torch.Tensor):
         yield path, value
-    elif depth < _DEEPEST:
+    elif depth < _MAX_DEPTH:
         for key, item in _items(value):
             yield from tensors_in(item, f"{path}[{key}]", depth + 1)
 

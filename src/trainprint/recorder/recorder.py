@@ -25,7 +25,7 @@ from trainprint.recorder.spool import Spool, Summary
 from trainprint.recorder.state import StateReader
 from trainprint.recorder.stats import any_nonfinite
 
-_MOST_HELD_ROWS = 1 << 16
+_MAX_BUFFERED_ROWS = 1 << 16
 _WHOLE_MODEL = "(model)"
 
 
@@ -118,7 +118,7 @@ class Recorder:
                 self.block = self._open(self._step.step - 1)
         else:
             self._end_evaluation()
-        if len(self.block.ids) > _MOST_HELD_ROWS:
+        if len(self.block.ids) > _MAX_BUFFERED_ROWS:
             self._write(self.block)
             self._loss_row = None
         for key, value in (*enumerate(args), *kwargs.items()):
@@ -207,7 +207,7 @@ class Recorder:
         try:
             self._end_evaluation()
             if status == "complete" and self._timed_steps:
-                self._size_final_state()
+                self._add_final_stats()
             self._write(self._step)
         except RuntimeError:
             # The device that failed the training may fail this too. The steps before are written.
@@ -234,8 +234,8 @@ class Recorder:
     def _open(self, step: int, *, always: bool = False) -> Block:
         plan = self.plan
         recorded = always or step % plan.every == 0 or step == plan.last_step
-        sized = step == plan.last_step or (step % plan.check_frequency == 0 and not always)
-        return Block(step, self._keys, kinds=frozenset(plan.kinds if recorded else ()), sized=sized)
+        with_stats = step == plan.last_step or (step % plan.check_frequency == 0 and not always)
+        return Block(step, self._keys, kinds=frozenset(plan.kinds if recorded else ()), with_stats=with_stats)
 
     def _add_many(self, block: Block, kind: str, named: Named) -> None:
         if self._fault:
@@ -260,12 +260,12 @@ class Recorder:
             for kind, named in self._state.everything(*self._last_state):
                 self._add_many(block, kind, named)
 
-    def _size_final_state(self) -> None:
+    def _add_final_stats(self) -> None:
         """The last step has norms and non-finite counts too, even where nobody knew that it was the last."""
         last = self._open(self.summary.last_step)
-        if last.sized and "weight" in last.kinds:
+        if last.with_stats and "weight" in last.kinds:
             return
-        final = Block(last.step, self._keys, kinds=frozenset(self.plan.kinds), sized=True)
+        final = Block(last.step, self._keys, kinds=frozenset(self.plan.kinds), with_stats=True)
         for kind, named in self._state.everything(*self._last_state):
             final.add_many(kind, named)
             if kind == "weight" and kind not in final.kinds:
@@ -275,7 +275,7 @@ class Recorder:
             return
         line = final.drain()
         digests = bytes.fromhex(line["digests"])
-        self.summary.final_sizes = [
+        self.summary.final_stats = [
             [line["ids"][row], digests[row * DIGEST_BYTES : (row + 1) * DIGEST_BYTES].hex(), *size]
             for row, *size in line.get("sizes", ())
         ]

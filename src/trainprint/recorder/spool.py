@@ -41,7 +41,7 @@ class Summary:
     fault_problem: str | None = None
     """Why the fault that was asked for could not be planted."""
     nonfinite_weights: bool = False
-    final_sizes: list[list[Any]] = field(default_factory=list)
+    final_stats: list[list[Any]] = field(default_factory=list)
     """[key, digest, norm, non-finite count] of the state at the end, when the last step was not known in advance."""
 
 

@@ -1,4 +1,4 @@
-"""Tensors' norms and non-finite counts, by which drift is sized."""
+"""Tensors' norms and non-finite counts, by which drift is measured."""
 
 import math
 from collections.abc import Iterable
@@ -9,29 +9,29 @@ from trainprint.digests.logical_bytes import unobserved
 from trainprint.digests.queue import PLAIN_TYPES
 from trainprint.recorder import torch_internals
 
-Size = tuple[float, int] | torch.Tensor
-"""On an accelerator a pair that stays there until `read_sizes`, so that measuring waits for nothing."""
+TensorStats = tuple[float, int] | torch.Tensor
+"""On an accelerator a pair that stays there until `read_stats`, so that measuring waits for nothing."""
 _ROW = 4096
-_LONGEST_PLAIN_SUM = 16 * _ROW
+_MAX_PLAIN_SUM = 16 * _ROW
 
 
-def measure(tensors: Iterable[torch.Tensor]) -> list[Size | None]:
+def tensor_stats(tensors: Iterable[torch.Tensor]) -> list[TensorStats | None]:
     """None for a tensor that holds no floating-point numbers of its own."""
     with unobserved():
-        return [_measure(torch_internals.local_shard(tensor)) for tensor in tensors]
+        return [_stats_of(torch_internals.local_shard(tensor)) for tensor in tensors]
 
 
-def read_sizes(sizes: list[Size]) -> list[tuple[float, int]]:
+def read_stats(sizes: list[TensorStats]) -> list[tuple[float, int]]:
     with unobserved():
         pairs = [size.tolist() if isinstance(size, torch.Tensor) else size for size in sizes]
     return [(norm, int(nonfinite)) for norm, nonfinite in pairs]
 
 
 def any_nonfinite(tensors: Iterable[torch.Tensor]) -> bool:
-    return any(count for _, count in read_sizes([size for size in measure(tensors) if size is not None]))
+    return any(count for _, count in read_stats([size for size in tensor_stats(tensors) if size is not None]))
 
 
-def _measure(tensor: torch.Tensor) -> Size | None:
+def _stats_of(tensor: torch.Tensor) -> TensorStats | None:
     if type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.is_mkldnn:
         return None
     if tensor.layout is not torch.strided:
@@ -50,7 +50,7 @@ def _measure(tensor: torch.Tensor) -> Size | None:
 
 def _norm(tensor: torch.Tensor) -> torch.Tensor:
     """In rows: one long fp32 sum loses more digits than the drift that it is there to size."""
-    if tensor.numel() > _LONGEST_PLAIN_SUM:
+    if tensor.numel() > _MAX_PLAIN_SUM:
         flat = _widened(tensor).reshape(-1)
         whole = len(flat) // _ROW * _ROW
         tensor = torch.cat([torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1), flat[whole:]])

@@ -78,12 +78,12 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return shard
 
 
-def loss_targets(loss: torch.Tensor, most_nodes: int = 12) -> list[torch.Tensor]:
+def loss_targets(loss: torch.Tensor, max_nodes: int = 12) -> list[torch.Tensor]:
     """The labels that torch's loss functions saved for the backward pass, found near the top of the graph."""
     targets: list[torch.Tensor] = []
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     for position, node in enumerate(nodes):
-        if position == most_nodes:
+        if position == max_nodes:
             break
         saved = getattr(node, "_raw_saved_target", None)
         if saved is None:

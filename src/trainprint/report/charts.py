@@ -30,7 +30,7 @@ VERDICT_COLOURS = {
     "nonfinite": "#b0347a",
     "corrupt": RED,
 }
-_MOST_POINTS = 120
+_MAX_POINTS = 120
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "trainprint",
@@ -154,7 +154,7 @@ def _scatter_by_verdict(axes: Any, checks: Sequence[Check], places: Sequence[Any
 def _draw_series(axes: Any, run: Run, baseline: Run | None, against: str, field: str) -> None:
     for each, label, colour, width in ((baseline, against, GREY, 3.5), (run, "this run", BLUE, 1.3)):
         if each is not None and len(values := np.array(getattr(each, field), dtype=float)):
-            kept = np.unique(np.linspace(0, len(values) - 1, _MOST_POINTS).round().astype(int))
+            kept = np.unique(np.linspace(0, len(values) - 1, _MAX_POINTS).round().astype(int))
             marker = "o" if len(values) == 1 else None
             axes.plot(kept + each.first_step, values[kept], color=colour, linewidth=width, label=label, marker=marker)
 

@@ -9,7 +9,7 @@ from trainprint.fleet.outputs import findings, fleet_verdict, summary
 from trainprint.store.records import Check
 from trainprint.verdicts.advice import headline
 
-_MOST_ROWS = 200
+_MAX_ROWS = 200
 
 
 def escaped(value: Any) -> str:
@@ -49,13 +49,13 @@ def fleet_as_markdown(checks: Sequence[Check]) -> str:
     found = findings(checks)
     rows = [
         (each.subject[:2000], each.example.name, headline(each.example), each.example.next, each.words)
-        for each in found[:_MOST_ROWS]
+        for each in found[:_MAX_ROWS]
     ]
     parts = [
         f"## {fleet_verdict(checks)}",
         escaped(summary(checks)),
         table(["nodes", "workload", "verdict", "next", "why"], rows),
-        f"And {len(found) - _MOST_ROWS:,} more rows." if len(found) > _MOST_ROWS else "",
+        f"And {len(found) - _MAX_ROWS:,} more rows." if len(found) > _MAX_ROWS else "",
         f"Report: {escaped(checks[0].report)}" if checks[0].report else "",
     ]
     return "\n\n".join(filter(None, parts))

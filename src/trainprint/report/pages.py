@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from trainprint import __version__
-from trainprint.comparison.alignment import Side
+from trainprint.comparison.alignment import StoredTrace
 from trainprint.comparison.runs import Comparison
 from trainprint.core.errors import DamagedFileError
 from trainprint.core.text import printable
@@ -23,8 +23,8 @@ from trainprint.store.store import Store
 from trainprint.verdicts.advice import ADVICE, headline
 from trainprint.verdicts.rules import VERDICTS, worst
 
-_MOST_HISTORY_ROWS = 500
-_MOST_CHARTS = 12
+_MAX_HISTORY_ROWS = 500
+_MAX_CHARTS = 12
 
 
 def with_page(store: Store, check: Check) -> Check:
@@ -116,7 +116,7 @@ def fleet_page(checks: Sequence[Check]) -> str:
         drain=drain,
         counts=sorted(Counter(check.verdict for check in checks).items(), key=lambda pair: VERDICTS.index(pair[0])),
         workloads=workloads,
-        timing={name: Markup(charts.fleet_chart_svg(workloads[name])) for name in timed[:_MOST_CHARTS]},
+        timing={name: Markup(charts.fleet_chart_svg(workloads[name])) for name in timed[:_MAX_CHARTS]},
         attention=_grouped_by_reason(attention),
         changes={name: pair for check in attention if check.verdict == "drift" for name, pair in check.changes.items()},
     )
@@ -125,7 +125,7 @@ def fleet_page(checks: Sequence[Check]) -> str:
 def history_page(node: str, checks: Sequence[Check]) -> str:
     """`checks` are oldest first."""
     newest, failed = checks[-1], sum(bool(check.exit_code) for check in checks)
-    workloads = list(_by_workload(checks).items())[-_MOST_CHARTS:]
+    workloads = list(_by_workload(checks).items())[-_MAX_CHARTS:]
     return _render(
         "history.html",
         word=headline(newest),
@@ -135,7 +135,7 @@ def history_page(node: str, checks: Sequence[Check]) -> str:
         advice=ADVICE[newest.next],
         time=newest.checked,
         charts={name: Markup(charts.history_chart_svg(own)) for name, own in workloads},
-        checks=checks[::-1][:_MOST_HISTORY_ROWS],
+        checks=checks[::-1][:_MAX_HISTORY_ROWS],
     )
 
 
@@ -149,7 +149,9 @@ def _evidence(
         drawn["times"] = charts.step_time_chart_svg(run, other, against)
     if run and other and divergence:
         try:
-            spread = spread_map(Side(store, other), Side(store, run), divergence["step"], divergence["rank"])
+            spread = spread_map(
+                StoredTrace(store, other), StoredTrace(store, run), divergence["step"], divergence["rank"]
+            )
         except DamagedFileError:
             spread = None
         if spread:

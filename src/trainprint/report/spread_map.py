@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainprint.comparison.alignment import Side, step_pairs
+from trainprint.comparison.alignment import StoredTrace, step_pairs
 
-_STEPS_BEFORE, _MOST_STEPS, _MOST_LAYERS = 4, 60, 110
+_STEPS_BEFORE, _MAX_STEPS, _MAX_LAYERS = 4, 60, 110
 # Each kind's panel, and how many parts at the end of a tensor's name are not its layer's.
 _PANELS = {
     "input": ("forward pass", 0),
@@ -32,13 +32,13 @@ class SpreadMap:
     """Panel, row and column."""
 
 
-def spread_map(expected: Side, actual: Side, step: int, rank: int) -> SpreadMap | None:
+def spread_map(expected: StoredTrace, actual: StoredTrace, step: int, rank: int) -> SpreadMap | None:
     """Around the first bad step, on the rank where the difference began."""
     pairs = (
         pair for pair in step_pairs(expected, actual, rank) if pair.step >= min(step, max(1, step - _STEPS_BEFORE))
     )
     steps, cells = [], []
-    for column, pair in enumerate(itertools.islice(pairs, _MOST_STEPS)):
+    for column, pair in enumerate(itertools.islice(pairs, _MAX_STEPS)):
         steps.append(pair.step)
         for kind, name, differs in zip(pair.labels("kind"), pair.labels("tensor"), pair.differs, strict=True):
             cells.append((_PANELS[kind][0], _layer(kind, name), column, bool(differs)))
@@ -49,12 +49,12 @@ def spread_map(expected: Side, actual: Side, step: int, rank: int) -> SpreadMap 
         dict.fromkeys(layer for panel, layer, *_ in sorted(cells, key=lambda cell: cell[0] != "forward pass"))
     )
     depth = max(map(len, ordered))
-    while depth > 1 and len({layer[:depth] for layer in ordered}) > _MOST_LAYERS:
+    while depth > 1 and len({layer[:depth] for layer in ordered}) > _MAX_LAYERS:
         depth -= 1
     names = list(dict.fromkeys(layer[:depth] for layer in ordered))
-    rows = {name: min(row, _MOST_LAYERS - 1) for row, name in enumerate(names)}
-    layers = [".".join(name) for name in names[:_MOST_LAYERS]]
-    if len(names) > _MOST_LAYERS:
+    rows = {name: min(row, _MAX_LAYERS - 1) for row, name in enumerate(names)}
+    layers = [".".join(name) for name in names[:_MAX_LAYERS]]
+    if len(names) > _MAX_LAYERS:
         layers[-1] = "(all others)"
     counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, len(layers), len(steps))))
     for panel, layer, column, differs in cells:

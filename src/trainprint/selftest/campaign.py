@@ -16,10 +16,10 @@ import torch
 
 from trainprint.comparison.runs import compare_runs
 from trainprint.core.errors import TrainprintError
-from trainprint.core.job_dir import Board
+from trainprint.core.job_dir import JobDir
 from trainprint.core.plan import Plan
 from trainprint.core.settings import Settings
-from trainprint.recorder.determinism import control_torch
+from trainprint.recorder.determinism import configure_torch
 from trainprint.selftest.faults import Fault, draw_faults
 from trainprint.selftest.injector import OPERATOR_SITES, Injector
 from trainprint.selftest.launch import ORDER, REFUSAL, TRIALS
@@ -66,10 +66,10 @@ def _trial(subject: Subject, reference: Trained, fault: Fault, operators: int, f
 
 
 def main(folder: Path) -> int:
-    board = Board(folder)
-    order = board.read(ORDER)
+    job_dir = JobDir(folder)
+    order = job_dir.read(ORDER)
     models = {name: Settings.model_validate(values) for name, values in order["models"].items()}
-    control_torch(Plan.load(folder))
+    configure_torch(Plan.load(folder))
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     gc.freeze()
     try:
@@ -77,7 +77,7 @@ def main(folder: Path) -> int:
             for trial in trials(models, order["seed"], order["faults"], folder):
                 lines.write(json.dumps(trial) + "\n")
     except TrainprintError as error:
-        board.post(REFUSAL, str(error))
+        job_dir.post(REFUSAL, str(error))
         return 1
     return 0
 

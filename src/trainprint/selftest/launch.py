@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprint.core.errors import EvidenceError
-from trainprint.core.job_dir import Board
+from trainprint.core.job_dir import JobDir
 from trainprint.core.plan import Plan
 from trainprint.core.settings import Settings
 from trainprint.launch.launchers import environment
@@ -18,7 +18,7 @@ from trainprint.launch.processes import Launch
 ORDER, REFUSAL, TRIALS = "order", "refusal", "trials.jsonl"
 _LOG = "campaign.log"
 _POLL_SECONDS = 0.3
-_LONGEST_SILENCE_SECONDS = 900
+_MAX_SILENCE_SECONDS = 900
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def campaign(models: Mapping[str, Settings], seed: int, faults: int, folder: Pat
     plan = Plan(str(folder), hash_seed=0, deterministic_algorithms=True, threads=1)
     plan.save()
     described = {name: settings.model_dump(mode="json") for name, settings in models.items()}
-    Board(folder).post(ORDER, {"models": described, "seed": seed, "faults": faults})
+    JobDir(folder).post(ORDER, {"models": described, "seed": seed, "faults": faults})
     (folder / TRIALS).touch()
     command = [sys.executable, "-P", "-m", "trainprint.selftest.campaign", str(folder)]
     launch = Launch(command, folder, environment(plan, {}), log=_LOG, hold_stdin=True)
@@ -45,10 +45,10 @@ def _follow(launch: Launch, folder: Path) -> Iterator[Any]:
             *lines, rest = (rest + file.read()).split("\n")
             yield from map(json.loads, lines)
             heard = time.monotonic() if lines else heard
-            if time.monotonic() - heard > _LONGEST_SILENCE_SECONDS:
-                raise EvidenceError(f"the campaign finished no training for {_LONGEST_SILENCE_SECONDS} s")
-    if Board(folder).has(REFUSAL):
-        raise EvidenceError(Board(folder).read(REFUSAL))
+            if time.monotonic() - heard > _MAX_SILENCE_SECONDS:
+                raise EvidenceError(f"the campaign finished no training for {_MAX_SILENCE_SECONDS} s")
+    if JobDir(folder).has(REFUSAL):
+        raise EvidenceError(JobDir(folder).read(REFUSAL))
     if ending.error:
         log = (folder / _LOG).read_text(errors="replace")[-2000:]
         raise EvidenceError(f"the campaign {ending.error}. The end of its log:\n{log}")

@@ -12,7 +12,7 @@ METHODS = {
     "final_weights": "a hash of the final weights",
 }
 _COUNTS = ("faults", "changed_no_bit", "masked", "visible", "right_tensor", "right_cause", "single_flips", "placed")
-_MOST_FAILURES_SHOWN = 20
+_MAX_FAILURES_SHOWN = 20
 
 
 class Score:
@@ -24,7 +24,7 @@ class Score:
         self._device = None
         for trial in trials:
             self._device = trial["device"]
-            if not self._add(trial) and len(self._failures) < _MOST_FAILURES_SHOWN:
+            if not self._add(trial) and len(self._failures) < _MAX_FAILURES_SHOWN:
                 self._failures.append(trial)
 
     def to_json(self, flow: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from trainprint.comparison.alignment import Side
+from trainprint.comparison.alignment import StoredTrace
 from trainprint.core.plan import Plan
 from trainprint.core.settings import Settings
-from trainprint.ingest.runs import take_in
+from trainprint.ingest.runs import ingest_run
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.recorder import Recorder
 from trainprint.selftest.faults import STEPS
@@ -25,7 +25,7 @@ from trainprint.workloads.base import Batch
 
 @dataclass(frozen=True)
 class Trained:
-    recorded: Side
+    recorded: StoredTrace
     rows: list[Row]
 
 
@@ -62,7 +62,7 @@ class Subject:
             optimizer.zero_grad()
         now, store = datetime.now(UTC), Store(folder / "store")
         draft = Run(new_id(), settings.name, settings.node, now, "complete", settings.identity(), {}, None, 0, [])
-        return Trained(Side(store, take_in(store, folder, draft, warmup=0)), self._oracle.rows)
+        return Trained(StoredTrace(store, ingest_run(store, folder, draft, warmup=0)), self._oracle.rows)
 
     def _step(self, step: int, optimizer: torch.optim.Optimizer, injector: Injector, recorder: Recorder) -> None:
         training, oracle, model = self._training, self._oracle, self._training.model

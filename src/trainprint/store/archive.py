@@ -16,11 +16,11 @@ from trainprint.store.records import ID_PATTERN
 from trainprint.store.store import Store, run_path, shared_paths
 
 FORMAT = 1
-MOST_BYTES = 64 << 30
-MOST_FILES = 200_000
+MAX_BYTES = 64 << 30
+MAX_FILES = 200_000
 _MANIFEST = "trainprint-archive.json"
-_MOST_MANIFEST_BYTES = 1 << 16
-_MOST_DIRECTORY_BYTES = 1 << 25
+_MAX_MANIFEST_BYTES = 1 << 16
+_MAX_DIRECTORY_BYTES = 1 << 25
 _STEP_FILE = r"step-[0-9]{1,12}\.parquet"
 _MEMBER = re.compile(
     rf"(?:runs/{ID_PATTERN}|(?:traces|rng)/[0-9a-f]{{64}}|baselines/[0-9a-f]{{24}}/[0-9]{{6,12}})\.parquet"
@@ -42,8 +42,8 @@ def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: S
         paths.update([run_path(run_id), *shared_paths(store.run(run_id)), *operator_paths(store, run_id)])
     if not paths:
         raise UsageError(f"there is nothing to export: the store '{store.location}' has no baselines. Name a run.")
-    if len(paths) >= MOST_FILES:
-        raise UsageError(f"an archive holds at most {MOST_FILES:,} files: export fewer runs at a time")
+    if len(paths) >= MAX_FILES:
+        raise UsageError(f"an archive holds at most {MAX_FILES:,} files: export fewer runs at a time")
     draft = target.parent / f".{uuid.uuid4().hex}.draft"
     try:
         with zipfile.ZipFile(draft, "x") as archive:
@@ -54,8 +54,8 @@ def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: S
                     source.seek(0)
                     with archive.open(member, "w") as sink:
                         shutil.copyfileobj(source, sink, 1 << 22)
-        if draft.stat().st_size > MOST_BYTES:
-            raise UsageError(f"an archive holds at most {MOST_BYTES >> 30} GiB: export fewer runs at a time")
+        if draft.stat().st_size > MAX_BYTES:
+            raise UsageError(f"an archive holds at most {MAX_BYTES >> 30} GiB: export fewer runs at a time")
         os.replace(draft, target)
     except OSError as error:
         raise UsageError(f"cannot write '{target}': {error.strerror or error}") from error
@@ -71,9 +71,9 @@ def unpack(source: Path, folder: Path) -> None:
         if not source.is_file():
             raise UsageError(f"there is no file '{source}'")
         size = source.stat().st_size
-        if size > MOST_BYTES:
-            raise UsageError(f"'{source}' is larger than {MOST_BYTES >> 30} GiB")
-        with _Rationed(io.FileIO(source)) as file, zipfile.ZipFile(file) as archive:
+        if size > MAX_BYTES:
+            raise UsageError(f"'{source}' is larger than {MAX_BYTES >> 30} GiB")
+        with _SizeLimitedReader(io.FileIO(source)) as file, zipfile.ZipFile(file) as archive:
             for member in _vetted_members(archive, size, source):
                 target = folder / member.filename
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -89,8 +89,8 @@ def unpack(source: Path, folder: Path) -> None:
 
 def _vetted_members(archive: zipfile.ZipFile, size: int, source: Path) -> list[zipfile.ZipInfo]:
     members = archive.infolist()
-    if len(members) > MOST_FILES:
-        raise UsageError(f"'{source}' holds more than {MOST_FILES:,} files")
+    if len(members) > MAX_FILES:
+        raise UsageError(f"'{source}' holds more than {MAX_FILES:,} files")
     packed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
     if packed or sum(member.file_size for member in members) > size:
         raise UsageError(f"'{source}' unpacks to more than its own size, which no trainprint archive does")
@@ -98,7 +98,7 @@ def _vetted_members(archive: zipfile.ZipFile, size: int, source: Path) -> list[z
     if _MANIFEST not in names or len(set(names)) < len(names):
         raise ValueError(f"it must hold {_MANIFEST}, and each file once")
     with archive.open(_MANIFEST) as file:
-        manifest = json.loads(file.read(_MOST_MANIFEST_BYTES))
+        manifest = json.loads(file.read(_MAX_MANIFEST_BYTES))
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         raise ValueError(f"{_MANIFEST} states no format")
     if manifest["format"] > FORMAT:
@@ -118,10 +118,10 @@ def _member(path: str, size: int) -> zipfile.ZipInfo:
     return member
 
 
-class _Rationed(io.BufferedReader):
+class _SizeLimitedReader(io.BufferedReader):
     """zipfile reads the list of members whole, however long the archive says it is."""
 
     def read(self, size: int | None = -1, /) -> bytes:
-        if size is not None and size > _MOST_DIRECTORY_BYTES:
-            raise ValueError(f"its list of files is longer than {_MOST_DIRECTORY_BYTES >> 20} MiB")
+        if size is not None and size > _MAX_DIRECTORY_BYTES:
+            raise ValueError(f"its list of files is longer than {_MAX_DIRECTORY_BYTES >> 20} MiB")
         return super().read(size)

@@ -13,9 +13,9 @@ from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.store import parquet
 from trainprint.store.listing import readable
 from trainprint.store.records import TIME, Check, Record
-from trainprint.store.store import MOST_RECORD_BYTES, Store
+from trainprint.store.store import MAX_RECORD_BYTES, Store
 
-MOST_ROWS = 1_000_000
+MAX_ROWS = 1_000_000
 _GROUP_ROWS = 20_000
 
 
@@ -70,7 +70,7 @@ def read_fleet(store: Store, fleet_id: str, *, node: str | None = None, verdict:
 
 def fleet_table(store: Store, fleet_id: str) -> pa.Table:
     path = fleet_path(fleet_id)
-    table = parquet.decode_bounded(store.read_bytes(path, MOST_RECORD_BYTES), store.full_path(path), MOST_ROWS)
+    table = parquet.decode_bounded(store.read_bytes(path, MAX_RECORD_BYTES), store.full_path(path), MAX_ROWS)
     if not len(table) or not {"node", "verdict", "run"} <= set(table.column_names):
         raise DamagedFileError(f"{store.full_path(path)} is not a judgement")
     return table

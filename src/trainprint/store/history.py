@@ -9,7 +9,7 @@ from trainprint.store.listing import readable
 from trainprint.store.records import Baseline, key_of
 from trainprint.store.store import Store
 
-_SHORTEST_KEY = 6
+_MIN_KEY_LENGTH = 6
 
 
 def read_move(store: Store, key: str, number: int) -> Baseline:
@@ -31,7 +31,7 @@ def find_workloads(store: Store, reference: str | None) -> list[str]:
     names = {key: _name(store, key) for key in keys}
     if found := [key for key in keys if names[key] == reference]:
         return found
-    if len(reference) >= _SHORTEST_KEY and (found := [key for key in keys if key.startswith(reference)]):
+    if len(reference) >= _MIN_KEY_LENGTH and (found := [key for key in keys if key.startswith(reference)]):
         return found
     if not reference.endswith("latest") and not any(run.startswith(reference or "?") for run in store.ids("runs")):
         hint = did_you_mean(reference, filter(None, names.values()))

@@ -11,12 +11,12 @@ from trainprint.store import claims, parquet
 from trainprint.store.archive import operator_paths, unpack
 from trainprint.store.baselines import Baselines, changes_between, workload_keys
 from trainprint.store.records import Baseline, Run, key_of
-from trainprint.store.store import MOST_RECORD_BYTES, Store, run_path, shared_paths
+from trainprint.store.store import MAX_RECORD_BYTES, Store, run_path, shared_paths
 from trainprint.store.vetting import RunVetter, vet_fields
 
 OnConflict = Literal["fail", "keep", "replace"]
-MOST_PLATFORMS = 1000
-MOST_OPERATORS = 10_000_000
+MAX_PLATFORMS = 1000
+MAX_OPERATORS = 10_000_000
 
 
 @dataclass
@@ -62,7 +62,7 @@ def _vetted(staged: Store) -> tuple[list[str], list[Baseline]]:
         vetter.vet(run)
         operators = operator_paths(staged, run.run)
         for path in operators:
-            parquet.decode_bounded(staged.read_bytes(path, MOST_RECORD_BYTES), path, MOST_OPERATORS)
+            parquet.decode_bounded(staged.read_bytes(path, MAX_RECORD_BYTES), path, MAX_OPERATORS)
         unused -= {run_path(run.run), *shared_paths(run), *operators}
     if unused:
         raise DamagedFileError(f"{min(unused)} belongs to none of its runs")
@@ -71,8 +71,8 @@ def _vetted(staged: Store) -> tuple[list[str], list[Baseline]]:
 
 def _vetted_baselines(staged: Store, key: str) -> list[Baseline]:
     baselines = Baselines.at(staged, key).current
-    if len(baselines) > MOST_PLATFORMS:
-        raise DamagedFileError(f"workload {key} has more than {MOST_PLATFORMS} platforms")
+    if len(baselines) > MAX_PLATFORMS:
+        raise DamagedFileError(f"workload {key} has more than {MAX_PLATFORMS} platforms")
     for baseline in baselines:
         vet_fields(baseline, f"baselines/{key}")
         run = staged.run(baseline.run)

@@ -21,11 +21,11 @@ _LABEL_KEY = "trainprint"
 _BLANK = b"0" * 64
 _LABEL = re.compile(rb"trainprint-format=(\d{1,6});sha256=([0-9a-f]{64})")
 _CHUNK_BYTES = 1 << 22
-MOST_FOOTER_BYTES = 1 << 27
-MOST_GROUP_BYTES = 1 << 28
-MOST_GROUP_VALUES = 1 << 25
-MOST_RECORD_ROWS = 10_000
-_MOST_BATCH_ROWS = 1 << 13
+MAX_FOOTER_BYTES = 1 << 27
+MAX_GROUP_BYTES = 1 << 28
+MAX_GROUP_VALUES = 1 << 25
+MAX_RECORD_ROWS = 10_000
+_MAX_BATCH_ROWS = 1 << 13
 
 
 class NewerFormatError(StoreError):
@@ -61,31 +61,31 @@ def decode(content: bytes, name: str, columns: list[str] | None = None) -> pa.Ta
         return pq.ParquetFile(pa.BufferReader(content), pre_buffer=False).read(columns, use_threads=False)
 
 
-def decode_bounded(content: bytes, name: str, most_rows: int) -> pa.Table:
+def decode_bounded(content: bytes, name: str, max_rows: int) -> pa.Table:
     """Refuses a small file that would unpack to a huge table."""
     verify(io.BytesIO(content), name)
     with explained(name):
-        source = open_bounded(pa.BufferReader(content), name, most_rows=most_rows)
+        source = open_bounded(pa.BufferReader(content), name, max_rows=max_rows)
         if source.metadata.num_rows <= 1:
             return source.read(use_threads=False)
         batches, size = [], 0
         for batch in bounded_batches(source):
             batches.append(batch)
             size += batch.nbytes
-            if size > MOST_GROUP_BYTES:
-                raise DamagedFileError(f"{name} unpacks to more than {MOST_GROUP_BYTES >> 20} MiB")
+            if size > MAX_GROUP_BYTES:
+                raise DamagedFileError(f"{name} unpacks to more than {MAX_GROUP_BYTES >> 20} MiB")
         return pa.Table.from_batches(batches, source.schema_arrow)
 
 
-def open_bounded(file: BinaryIO, name: str, *, most_rows: int) -> pq.ParquetFile:
+def open_bounded(file: BinaryIO, name: str, *, max_rows: int) -> pq.ParquetFile:
     source = pq.ParquetFile(file, pre_buffer=False)
-    if source.metadata.num_rows > most_rows:
-        raise DamagedFileError(f"{name} has more than {most_rows:,} rows")
+    if source.metadata.num_rows > max_rows:
+        raise DamagedFileError(f"{name} has more than {max_rows:,} rows")
     for group in map(source.metadata.row_group, range(source.num_row_groups)):
         values = sum(group.column(index).num_values for index in range(group.num_columns))
-        if group.total_byte_size > MOST_GROUP_BYTES or values > MOST_GROUP_VALUES:
+        if group.total_byte_size > MAX_GROUP_BYTES or values > MAX_GROUP_VALUES:
             raise DamagedFileError(
-                f"{name} has a row group of more than {MOST_GROUP_BYTES >> 20} MiB or {MOST_GROUP_VALUES:,} values"
+                f"{name} has a row group of more than {MAX_GROUP_BYTES >> 20} MiB or {MAX_GROUP_VALUES:,} values"
             )
     return source
 
@@ -96,7 +96,7 @@ def bounded_batches(source: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
         group = source.metadata.row_group(index)
         columns = map(group.column, range(group.num_columns))
         text = sum(column.total_uncompressed_size for column in columns if column.physical_type == "BYTE_ARRAY")
-        rows = max(1, min(_MOST_BATCH_ROWS, MOST_GROUP_BYTES // max(1, text)))
+        rows = max(1, min(_MAX_BATCH_ROWS, MAX_GROUP_BYTES // max(1, text)))
         yield from source.iter_batches(rows, row_groups=[index], use_threads=False)
 
 
@@ -128,7 +128,7 @@ def _find_label(file: BinaryIO) -> tuple[int, bytes, int] | None:
         return None
     file.seek(size - 8)
     footer_start = size - 8 - int.from_bytes(file.read(4), "little")
-    if footer_start < max(0, size - MOST_FOOTER_BYTES):
+    if footer_start < max(0, size - MAX_FOOTER_BYTES):
         return None
     file.seek(footer_start)
     labels = list(_LABEL.finditer(file.read()))

@@ -28,7 +28,7 @@ _CONFLICT_TRIES = 8
 _TRIES = 3
 _CONNECT_SECONDS = 10
 _READ_SECONDS = 60
-_MOST_HELD_BYTES = 1 << 24
+_MAX_BUFFERED_BYTES = 1 << 24
 
 
 class S3Files:
@@ -65,7 +65,7 @@ class S3Files:
     def open(self, path: str) -> BinaryIO:
         with self._explained("read"):
             file = self._reader().open_input_file(self._address(path))
-            if file.size() > _MOST_HELD_BYTES:
+            if file.size() > _MAX_BUFFERED_BYTES:
                 return cast(BinaryIO, file)
             with file:
                 return io.BytesIO(file.read())

@@ -17,9 +17,9 @@ from trainprint.store.records import ID_PATTERN, Check, Record, Run
 R = TypeVar("R", bound=Record)
 _SUFFIX = ".parquet"
 _SHARED = {"traces": "trace", "rng": "rng"}
-MOST_RECORD_BYTES = 1 << 28
-MOST_TABLE_BYTES = 1 << 33
-MOST_LOG_BYTES = 1 << 24
+MAX_RECORD_BYTES = 1 << 28
+MAX_TABLE_BYTES = 1 << 33
+MAX_LOG_BYTES = 1 << 24
 _HASH = re.compile(r"[0-9a-f]{64}")
 
 
@@ -32,12 +32,12 @@ class Store:
         return f"{self.location.split('?')[0].rstrip('/')}/{path}"
 
     def read_table(self, path: str, columns: list[str] | None = None) -> pa.Table:
-        return parquet.decode(self.read_bytes(path, MOST_TABLE_BYTES), self.full_path(path), columns)
+        return parquet.decode(self.read_bytes(path, MAX_TABLE_BYTES), self.full_path(path), columns)
 
-    def read_bytes(self, path: str, most_bytes: int) -> bytes:
+    def read_bytes(self, path: str, max_bytes: int) -> bytes:
         with self._open(path) as file:
-            if file.seek(0, os.SEEK_END) > most_bytes:
-                raise DamagedFileError(f"{self.full_path(path)} is larger than {most_bytes >> 20:,} MiB")
+            if file.seek(0, os.SEEK_END) > max_bytes:
+                raise DamagedFileError(f"{self.full_path(path)} is larger than {max_bytes >> 20:,} MiB")
             file.seek(0)
             return file.read()
 
@@ -49,8 +49,8 @@ class Store:
             yield file
 
     def read_records(self, path: str, kind: type[R]) -> list[R]:
-        content = self.read_bytes(path, MOST_RECORD_BYTES)
-        table = parquet.decode_bounded(content, self.full_path(path), parquet.MOST_RECORD_ROWS)
+        content = self.read_bytes(path, MAX_RECORD_BYTES)
+        table = parquet.decode_bounded(content, self.full_path(path), parquet.MAX_RECORD_ROWS)
         try:
             records = kind.from_table(table)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -116,7 +116,7 @@ class Store:
         logs = {}
         for name in self.files.names(f"logs/{run_id}"):
             with self._open(f"logs/{run_id}/{name}") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - MOST_LOG_BYTES))
+                file.seek(max(0, file.seek(0, os.SEEK_END) - MAX_LOG_BYTES))
                 logs[self.full_path(f"logs/{run_id}/{name}")] = file.read().decode(errors="replace")
         return logs
 

@@ -26,8 +26,8 @@ from trainprint.store.traces import (
     trace_name,
 )
 
-MOST_NESTING = 32
-MOST_TRACE_ROWS = 1 << 31
+MAX_NESTING = 32
+MAX_TRACE_ROWS = 1 << 31
 _RANK_FIELDS = {"rank": int, "host": str, "fingerprint": str, "tensors": int, "trace": str, "rng": str}
 
 
@@ -40,7 +40,7 @@ def vet_fields(record: Record, path: str) -> None:
         except ValidationError:
             raise DamagedFileError(f"{path} has a value of the wrong type in '{name}'") from None
         if _is_too_deep(value):
-            raise DamagedFileError(f"{path} nests '{name}' more than {MOST_NESTING} deep")
+            raise DamagedFileError(f"{path} nests '{name}' more than {MAX_NESTING} deep")
 
 
 class RunVetter:
@@ -88,7 +88,7 @@ class RunVetter:
 
     def _batches(self, path: str, schema: pa.Schema, nullable: tuple[str, ...]) -> Iterator[pa.RecordBatch]:
         with self._store.open_verified(path) as file, parquet.explained(path):
-            source = parquet.open_bounded(file, path, most_rows=MOST_TRACE_ROWS)
+            source = parquet.open_bounded(file, path, max_rows=MAX_TRACE_ROWS)
             if not source.schema_arrow.equals(schema):
                 raise DamagedFileError(f"{path} does not have the columns of its kind")
             for batch in parquet.bounded_batches(source):
@@ -110,7 +110,7 @@ def _adapters(kind: type[Record]) -> dict[str, TypeAdapter[Any]]:
 
 def _is_too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(MOST_NESTING + 1):
+    for _ in range(MAX_NESTING + 1):
         containers = (each for each in level if isinstance(each, dict | list))
         level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
     return bool(level)

@@ -20,7 +20,7 @@ from trainprint.superbench.summary import mean, samples_of
 from trainprint.superbench.table import Floats, ResultTable, to_number
 
 _RECOMPUTE = -1
-_MOST_ROUNDING_ERROR = 0.005
+_MAX_ROUNDING_ERROR = 0.005
 
 
 @dataclass
@@ -161,6 +161,6 @@ def _rounded_text(value: float, digits: int) -> str:
     """SuperBench's rounding, with more digits where it would move the baseline by a real part of a threshold."""
     while True:
         text = repr(float(f"{value:.{digits}g}")) if abs(value) < 1 else f"{value:.{digits}f}"
-        if abs(float(text) - value) <= _MOST_ROUNDING_ERROR * abs(value):
+        if abs(float(text) - value) <= _MAX_ROUNDING_ERROR * abs(value):
             return text
         digits += 1

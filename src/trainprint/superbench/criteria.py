@@ -11,11 +11,11 @@ import numpy as np
 from trainprint.superbench.criteria_columns import OPERATORS, NeedsPythonError, truth_of_columns
 from trainprint.superbench.table import Flags, Floats
 
-_MOST_CHARACTERS = 4000
-_MOST_TERMS = 500
-_MOST_DEPTH = 100
-_MOST_STEPS = 200_000_000
-_MOST_INTEGER_BITS = 1024
+_MAX_CHARACTERS = 4000
+_MAX_TERMS = 500
+_MAX_DEPTH = 100
+_MAX_STEPS = 200_000_000
+_MAX_INTEGER_BITS = 1024
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (abs, min, max, sum, len, bool, any, all)}
 _REFUSED = {
@@ -44,8 +44,8 @@ class Criteria:
         self.text = text
         self._argument, self._body = _parse(text)
         terms = list(_walk(self._body))
-        if len(terms) > _MOST_TERMS:
-            raise CriteriaError(f"it has more than {_MOST_TERMS} terms")
+        if len(terms) > _MAX_TERMS:
+            raise CriteriaError(f"it has more than {_MAX_TERMS} terms")
         self.terms, self._steps = len(terms), 0
         self.keys: list[Any] = []
         """The constants by which the argument is subscripted: under multi_rules, names of stored rules."""
@@ -73,8 +73,8 @@ class Criteria:
         except NeedsPythonError:
             distinct, positions = np.unique(values[present], return_inverse=True)
         self._steps += len(distinct) * self.terms
-        if self._steps > _MOST_STEPS:
-            raise CriteriaError(f"it takes more than {_MOST_STEPS:,} steps on this data; simplify it")
+        if self._steps > _MAX_STEPS:
+            raise CriteriaError(f"it takes more than {_MAX_STEPS:,} steps on this data; simplify it")
         answers = np.array([self._answer(value) for value in distinct.tolist()], np.int8)[positions]
         holds[present], fails[present] = answers == 1, answers == -1
         return holds, fails
@@ -88,8 +88,8 @@ class Criteria:
     def _compile(self, node: ast.expr) -> _Term:
         match node:
             case ast.Constant(value=int() | float() | str() as constant):
-                if isinstance(constant, int) and constant.bit_length() > _MOST_INTEGER_BITS:
-                    raise CriteriaError(f"an integer has more than {_MOST_INTEGER_BITS} bits")
+                if isinstance(constant, int) and constant.bit_length() > _MAX_INTEGER_BITS:
+                    raise CriteriaError(f"an integer has more than {_MAX_INTEGER_BITS} bits")
                 return lambda _: constant
             case ast.Name(id=name) if name == self._argument:
                 return lambda argument: argument
@@ -124,15 +124,15 @@ class Criteria:
 
 
 def _parse(text: str) -> tuple[str, ast.expr]:
-    if len(text) > _MOST_CHARACTERS:
-        raise CriteriaError(f"it is longer than {_MOST_CHARACTERS:,} characters")
+    if len(text) > _MAX_CHARACTERS:
+        raise CriteriaError(f"it is longer than {_MAX_CHARACTERS:,} characters")
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError) as error:
         raise CriteriaError(f"it is not valid Python ({getattr(error, 'msg', error)})") from error
     except (RecursionError, MemoryError) as error:
-        raise CriteriaError(f"it is nested more than {_MOST_DEPTH} deep") from error
+        raise CriteriaError(f"it is nested more than {_MAX_DEPTH} deep") from error
     match tree:
         case ast.Lambda(
             args=ast.arguments(posonlyargs=[], args=[only], vararg=None, kwonlyargs=[], kwarg=None, defaults=[])
@@ -142,8 +142,8 @@ def _parse(text: str) -> tuple[str, ast.expr]:
 
 
 def _walk(node: ast.AST, depth: int = 0) -> Iterator[ast.AST]:
-    if depth > _MOST_DEPTH:
-        raise CriteriaError(f"it is nested more than {_MOST_DEPTH} deep")
+    if depth > _MAX_DEPTH:
+        raise CriteriaError(f"it is nested more than {_MAX_DEPTH} deep")
     if isinstance(node, ast.expr):
         yield node
     for child in ast.iter_child_nodes(node):
@@ -176,10 +176,10 @@ def _calculate(apply: Callable[..., Any], left: Any, right: Any) -> Any:
     if not (isinstance(left, int | float) and isinstance(right, int | float)):
         raise TypeError("arithmetic needs numbers")
     is_integer_power = apply is operator.pow and isinstance(left, int) and isinstance(right, int)
-    if is_integer_power and abs(left) > 1 and (int(left).bit_length() - 1) * right > _MOST_INTEGER_BITS:
+    if is_integer_power and abs(left) > 1 and (int(left).bit_length() - 1) * right > _MAX_INTEGER_BITS:
         raise OverflowError("a power is too large")
     result = apply(left, right)
-    if isinstance(result, complex) or (isinstance(result, int) and result.bit_length() > _MOST_INTEGER_BITS):
+    if isinstance(result, complex) or (isinstance(result, int) and result.bit_length() > _MAX_INTEGER_BITS):
         raise OverflowError("a result is too large, or not a real number")
     return result
 

@@ -16,7 +16,7 @@ from trainprint.superbench.table import Flags, Floats, ResultTable
 
 Verdict = Literal["accepted", "rejected", "inconclusive"]
 
-_MOST_JUDGEMENTS = 100_000_000
+_MAX_JUDGEMENTS = 100_000_000
 # What a rule made of one value.
 _VIOLATES, _MISSING, _NO_BASELINE, _NO_ANSWER = 1, 2, 3, 4
 
@@ -50,8 +50,8 @@ def diagnose(
     allow_missing: bool = False,
 ) -> Diagnosis:
     selections = Selector(table.metrics, warnings).select_all(rules)
-    if _values_read_for_a_node(rules, selections) * len(table.nodes) > _MOST_JUDGEMENTS:
-        raise UsageError(f"The rules read more than {_MOST_JUDGEMENTS:,} values in all. Split the data or the rules.")
+    if _values_read_for_a_node(rules, selections) * len(table.nodes) > _MAX_JUDGEMENTS:
+        raise UsageError(f"The rules read more than {_MAX_JUDGEMENTS:,} values in all. Split the data or the rules.")
     judge = _Judge(table, baseline, warnings, allow_missing)
     for rule, selection in zip(rules, selections, strict=True):
         judge.apply(rule, selection)

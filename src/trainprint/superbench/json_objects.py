@@ -10,8 +10,8 @@ from typing import Any
 
 from trainprint.core.errors import UsageError
 
-_MOST_FILE_CHARACTERS = 1 << 31
-_MOST_OBJECT_CHARACTERS = 1 << 24
+_MAX_FILE_CHARACTERS = 1 << 31
+_MAX_OBJECT_CHARACTERS = 1 << 24
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
 # Pairs and not a dict, which would hide a repeated key.
@@ -55,11 +55,11 @@ def text_chunks(path: Path, chunk_characters: int, most_characters: int) -> Iter
 
 def json_objects(path: Path) -> Iterator[JsonObject]:
     """The objects in a file of JSON Lines, of indented objects, or of arrays of them."""
-    chunks = text_chunks(path, _MOST_OBJECT_CHARACTERS, _MOST_FILE_CHARACTERS)
+    chunks = text_chunks(path, _MAX_OBJECT_CHARACTERS, _MAX_FILE_CHARACTERS)
     text, position, line, in_array = "", 0, 1, False
     while True:
         # With the longest allowed object always in view, a failure to parse is never for want of reading on.
-        if len(text) - position < _MOST_OBJECT_CHARACTERS and (chunk := next(chunks, "")):
+        if len(text) - position < _MAX_OBJECT_CHARACTERS and (chunk := next(chunks, "")):
             text, position = text[position:] + chunk, 0
         if position == len(text):
             break
@@ -83,8 +83,8 @@ def _decode(text: str, start: int, path: Path, line: int) -> tuple[tuple[tuple[s
     try:
         return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
-        if error.pos - start >= _MOST_OBJECT_CHARACTERS - 1024:
-            cause = f"an object is longer than the limit of {_MOST_OBJECT_CHARACTERS:,} characters"
+        if error.pos - start >= _MAX_OBJECT_CHARACTERS - 1024:
+            cause = f"an object is longer than the limit of {_MAX_OBJECT_CHARACTERS:,} characters"
         else:
             cause = f"not valid JSON ({error.msg.removesuffix(' at')}, at {text[error.pos : error.pos + 20]!r})"
             line += text[start : error.pos].rstrip().count("\n")

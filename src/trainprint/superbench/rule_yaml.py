@@ -9,9 +9,9 @@ import yaml
 from trainprint.core.errors import UsageError
 from trainprint.superbench.json_objects import text_chunks
 
-_MOST_CHARACTERS = 1 << 22
-_MOST_DEPTH = 32
-_MOST_VALUES = 500_000
+_MAX_CHARACTERS = 1 << 22
+_MAX_DEPTH = 32
+_MAX_VALUES = 500_000
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -82,7 +82,7 @@ class Entry:
 
 
 def read_yaml(path: Path) -> Entry:
-    text = "".join(text_chunks(path, _MOST_CHARACTERS, _MOST_CHARACTERS))
+    text = "".join(text_chunks(path, _MAX_CHARACTERS, _MAX_CHARACTERS))
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # Rules are often pasted from a web page.
     try:
         _check_bounds(text, path)
@@ -127,7 +127,7 @@ def _check_bounds(text: str, path: Path) -> None:
                 raise UsageError(f"{place}: the alias *{event.anchor} is undefined, or refers to itself.")
             size, height = anchored[event.anchor]
             heights[-1], total = max(heights[-1], height), total + size
-        if len(open_nodes) + heights[-1] > _MOST_DEPTH:
-            raise UsageError(f"{place}: nested more than {_MOST_DEPTH} deep.")
-        if total > _MOST_VALUES:
-            raise UsageError(f"{place}: more than {_MOST_VALUES:,} values, with aliases spelt out.")
+        if len(open_nodes) + heights[-1] > _MAX_DEPTH:
+            raise UsageError(f"{place}: nested more than {_MAX_DEPTH} deep.")
+        if total > _MAX_VALUES:
+            raise UsageError(f"{place}: more than {_MAX_VALUES:,} values, with aliases spelt out.")

@@ -9,7 +9,7 @@ from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.superbench.criteria import Criteria, CriteriaError
 from trainprint.superbench.rule_yaml import Entry, read_yaml
 
-_MOST_RULES = 10_000
+_MAX_RULES = 10_000
 _FUNCTIONS = ("variance", "value", "failure_check", "multi_rules")
 _KEYS = ("function", "criteria", "categories", "metrics", "store", "statistics", "aggregate")
 _STATISTIC = re.compile(r"mean|min|max|std|count|p(0?[1-9]|[1-9][0-9])")
@@ -86,8 +86,8 @@ def _rule_entries(path: Path, warnings: list[str]) -> Iterator[tuple[str, Entry,
     for key in ("superbench", "rules"):
         entry = entry.required(key, entry.mapping("'{key}'"))
     rules = entry.mapping("rule '{key}'")
-    if not 1 <= len(rules) <= _MOST_RULES:
-        raise UsageError(f"{entry.place} must hold from 1 to {_MOST_RULES:,} rules.")
+    if not 1 <= len(rules) <= _MAX_RULES:
+        raise UsageError(f"{entry.place} must hold from 1 to {_MAX_RULES:,} rules.")
     for name, rule in rules.items():
         keys = rule.mapping()
         for key, value in keys.items():

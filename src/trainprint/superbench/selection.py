@@ -16,11 +16,11 @@ from trainprint.core.errors import UsageError
 from trainprint.superbench.names import benchmark_key, some, without_rank
 from trainprint.superbench.rules import Pattern, Rule, SummaryRule
 
-_MOST_PATTERN_CHARACTERS = 2000
-_MOST_REPEATS = 100_000
-_MOST_SECONDS_A_MATCH = 1.0
-_MOST_SECONDS = 30.0
-_MOST_HINTS = 20
+_MAX_PATTERN_CHARACTERS = 2000
+_MAX_REPEATS = 100_000
+_MAX_SECONDS_A_MATCH = 1.0
+_MAX_SECONDS = 30.0
+_MAX_HINTS = 20
 _REPEAT_COUNT = re.compile(r"\{(\d+)")
 _VERBOSE_FLAG = re.compile(r"\(\?[a-zA-Z]*x")
 
@@ -38,8 +38,8 @@ class Selector:
         for column, name in enumerate(metrics):
             self._by_benchmark[benchmark_key(name)].append(column)
         self._compiled: dict[str, Any] = {}
-        self._deadline = time.process_time() + _MOST_SECONDS
-        self._hints_left = _MOST_HINTS
+        self._deadline = time.process_time() + _MAX_SECONDS
+        self._hints_left = _MAX_HINTS
 
     def select_all(self, rules: Sequence[Rule]) -> list[Selection]:
         """Warns of each pattern that selects nothing, and refuses rules of which none selects anything."""
@@ -114,7 +114,7 @@ class Selector:
         try:
             if time.process_time() > self._deadline:
                 raise TimeoutError
-            return self._compiled[pattern.text].search(name, timeout=_MOST_SECONDS_A_MATCH)
+            return self._compiled[pattern.text].search(name, timeout=_MAX_SECONDS_A_MATCH)
         except (TimeoutError, MemoryError) as error:
             raise UsageError(
                 f"{pattern.place}: '{pattern.text}' takes too long on '{name}'. Avoid a repeat inside a repeat."
@@ -124,10 +124,10 @@ class Selector:
 def _compile(pattern: Pattern) -> Any:
     """`re` says what is valid. `regex` matches, because it can stop at a deadline, but it unrolls counted repeats."""
     text = pattern.text
-    if len(text) > _MOST_PATTERN_CHARACTERS:
-        raise UsageError(f"{pattern.place}: a pattern is longer than {_MOST_PATTERN_CHARACTERS:,} characters.")
+    if len(text) > _MAX_PATTERN_CHARACTERS:
+        raise UsageError(f"{pattern.place}: a pattern is longer than {_MAX_PATTERN_CHARACTERS:,} characters.")
     repeats = math.prod(max(int(count), 1) for count in _REPEAT_COUNT.findall(text))
-    if repeats * len(text) > 10 * _MOST_REPEATS or repeats > _MOST_REPEATS or _VERBOSE_FLAG.search(text):
+    if repeats * len(text) > 10 * _MAX_REPEATS or repeats > _MAX_REPEATS or _VERBOSE_FLAG.search(text):
         raise UsageError(f"{pattern.place}: '{text}' has too many counted repeats, or the verbose flag.")
     try:
         with python_warnings.catch_warnings(action="ignore"):

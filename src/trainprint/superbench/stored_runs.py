@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprint.core.errors import UsageError
-from trainprint.metrics.sampling import is_checkpoint
+from trainprint.metrics.sampling import is_sample_step
 from trainprint.metrics.summary import summarize_times
 from trainprint.store.records import Run
 from trainprint.store.store import Store
@@ -121,7 +121,7 @@ def _determinism(run: Run, warmup: int) -> dict[str, float | None]:
     assert run.fingerprint is not None
     frequency = run.workload.get("check_frequency", 1)
     every_step = range(run.first_step, run.last_step + 1)
-    steps = [step for step in every_step if is_checkpoint(step, warmup, frequency)] or [run.last_step]
+    steps = [step for step in every_step if is_sample_step(step, warmup, frequency)] or [run.last_step]
     losses = [loss for step in steps if (loss := run.losses[step - run.first_step]) is not None]
     config = {
         "batch_size": run.workload.get("batch_size"),

@@ -19,10 +19,10 @@ from trainprint.superbench.names import is_deterministic
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-_MOST_ROWS = 1_000_000
-_MOST_METRICS = 100_000
-_MOST_CELLS = 50_000_000
-_MOST_NAME_CHARACTERS = 1000
+_MAX_ROWS = 1_000_000
+_MAX_METRICS = 100_000
+_MAX_CELLS = 50_000_000
+_MAX_NAME_CHARACTERS = 1000
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.ASCII)
 _MISSING_WORDS = {"", "n/a", "na", "null", "none"}
 
@@ -64,8 +64,8 @@ class TableBuilder:
         if names != self._names:
             self._layout, self._names = self._lay_out(names, place), names
         row = self._row(_checked_name(node, place), source)
-        if len(self._nodes) > _MOST_ROWS or len(self._nodes) * len(self._columns) > _MOST_CELLS:
-            raise UsageError(f"{place}: beyond the limit of {_MOST_ROWS:,} runs, or {_MOST_CELLS:,} runs x metrics.")
+        if len(self._nodes) > _MAX_ROWS or len(self._nodes) * len(self._columns) > _MAX_CELLS:
+            raise UsageError(f"{place}: beyond the limit of {_MAX_ROWS:,} runs, or {_MAX_CELLS:,} runs x metrics.")
         try:
             numbers = array("d", values)
             is_plain = not (np.abs(numbers) >= 2**53).any()
@@ -88,8 +88,8 @@ class TableBuilder:
         if len(set(names)) < len(names):
             raise UsageError(f"{place}: {Counter(names).most_common(1)[0][0]!r} is given twice.")
         layout = [columns.setdefault(name, len(columns)) for name in names]
-        if len(columns) > _MOST_METRICS:
-            raise UsageError(f"{place}: beyond the limit of {_MOST_METRICS:,} metrics.")
+        if len(columns) > _MAX_METRICS:
+            raise UsageError(f"{place}: beyond the limit of {_MAX_METRICS:,} metrics.")
         return np.array(layout, np.intp)
 
     def _row(self, node: str, source: str) -> int:
@@ -150,8 +150,8 @@ def _split(record: JsonObject) -> tuple[str, tuple[str, ...], tuple[Any, ...]]:
 
 
 def _checked_name(name: str, place: str) -> str:
-    if len(name) > _MOST_NAME_CHARACTERS:
-        raise UsageError(f"{place}: {name[:40]!r}... is longer than {_MOST_NAME_CHARACTERS:,} characters.")
+    if len(name) > _MAX_NAME_CHARACTERS:
+        raise UsageError(f"{place}: {name[:40]!r}... is longer than {_MAX_NAME_CHARACTERS:,} characters.")
     return _as_text(name.strip())
 
 

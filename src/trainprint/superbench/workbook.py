@@ -13,9 +13,9 @@ from trainprint.superbench.cells import Cell, cell_rows
 from trainprint.superbench.names import is_deterministic
 from trainprint.superbench.table import ResultTable
 
-_MOST_COLUMNS = 16_384
-_MOST_ROWS = 1_048_576
-_MOST_CELL_CHARACTERS = 32_000
+_MAX_COLUMNS = 16_384
+_MAX_ROWS = 1_048_576
+_MAX_CELL_CHARACTERS = 32_000
 
 
 @contextmanager
@@ -38,8 +38,8 @@ def write_row(
     sheet: Any, row: int, cells: Sequence[Cell], styles: Sequence[Any] = (), exact: frozenset[int] = frozenset()
 ) -> None:
     """At the `exact` positions, a number that Excel's 15 digits would change is written as text."""
-    if len(cells) > _MOST_COLUMNS or row >= _MOST_ROWS:
-        raise UsageError(f"Excel holds {_MOST_COLUMNS:,} columns and {_MOST_ROWS:,} rows. Choose another format.")
+    if len(cells) > _MAX_COLUMNS or row >= _MAX_ROWS:
+        raise UsageError(f"Excel holds {_MAX_COLUMNS:,} columns and {_MAX_ROWS:,} rows. Choose another format.")
     for column, cell in enumerate(cells):
         style = styles[column] if styles else None
         if cell is None or cell == "":
@@ -55,7 +55,7 @@ def write_row(
 
 
 def _fitted(text: str) -> str:
-    if len(text) > _MOST_CELL_CHARACTERS:
-        return f"{text[:_MOST_CELL_CHARACTERS]}... (cut to fit the cell; the other formats hold it all)"
+    if len(text) > _MAX_CELL_CHARACTERS:
+        return f"{text[:_MAX_CELL_CHARACTERS]}... (cut to fit the cell; the other formats hold it all)"
     # XlsxWriter would take this for its own rich-text XML, and write it unescaped.
     return f"{text} " if text.startswith("<r>") and text.endswith("</r>") else text

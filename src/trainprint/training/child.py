@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainprint.core.errors import EvidenceError, UsageError, did_you_mean
-from trainprint.core.job_dir import ANSWER, LOST_CONTACT, ROLL_CALL, Board, Seat
+from trainprint.core.job_dir import ANSWER, LOST_CONTACT, ROLL_CALL, JobDir, RankInfo
 from trainprint.core.plan import Plan
 from trainprint.recorder.spool import Spool, Summary
 
@@ -27,7 +27,7 @@ _ROLL_CALL_POLL_SECONDS = 0.5
 _BYSTANDER_SECONDS = 5
 
 
-def main(folder: Path, seat: Seat | None, *, is_only: bool = True) -> int:
+def main(folder: Path, rank_info: RankInfo | None, *, is_only: bool = True) -> int:
     """Without `is_only`, the process may train again afterwards."""
     # The collector would spend a fifth of these imports walking objects that all stay.
     gc.disable()
@@ -45,13 +45,13 @@ def main(folder: Path, seat: Seat | None, *, is_only: bool = True) -> int:
 
     job = Job.wait_for(folder)
     plan = Plan.load(folder)
-    parallelism = build_parallelism(job.settings, seat, Board(folder))
-    if seat:
-        threading.Thread(target=_answer_roll_call, args=(Board(folder), parallelism), daemon=True).start()
-    # This process has its rank from its seat, also where the command itself runs under torchrun.
+    parallelism = build_parallelism(job.settings, rank_info, JobDir(folder))
+    if rank_info:
+        threading.Thread(target=_answer_roll_call, args=(JobDir(folder), parallelism), daemon=True).start()
+    # This process has its rank from its arguments, also where the command itself runs under torchrun.
     os.environ.pop("TORCHELASTIC_RUN_ID", None)
-    for impose in (determinism.seed_python, determinism.seed_numpy, determinism.control_torch):
-        impose(replace(plan, seed=job.settings.seed + parallelism.seat.rank))
+    for impose in (determinism.seed_python, determinism.seed_numpy, determinism.configure_torch):
+        impose(replace(plan, seed=job.settings.seed + parallelism.rank_info.rank))
     # No built-in workload reads memory before writing it, and filling it would be timed as training.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     recorder = None
@@ -71,7 +71,7 @@ def main(folder: Path, seat: Seat | None, *, is_only: bool = True) -> int:
         hooks.remove()
         parallelism.disconnect()
     except Exception as error:
-        if seat and is_lost_contact(error):
+        if rank_info and is_lost_contact(error):
             # The rank that went away is the one to name, so its end must be seen first.
             traceback.print_exc()
             time.sleep(_BYSTANDER_SECONDS)
@@ -80,22 +80,22 @@ def main(folder: Path, seat: Seat | None, *, is_only: bool = True) -> int:
         if recorder and recorder.started:
             recorder.close(status, message)
         else:
-            own = parallelism.seat
+            own = parallelism.rank_info
             Spool(folder).save(Summary(own.rank, own.ranks, host=own.node, status=status, error=message))
         return 1
     return 0
 
 
-def build_parallelism(settings: "Settings", seat: Seat | None, board: Board) -> "Parallelism":
+def build_parallelism(settings: "Settings", rank_info: RankInfo | None, job_dir: JobDir) -> "Parallelism":
     from trainprint.training.group import DataParallel
     from trainprint.training.parallelism import Parallelism
     from trainprint.training.parameter_server import Server, Worker
 
-    if seat is None:
+    if rank_info is None:
         return Parallelism()
     if settings.engine.name != "ps":
-        return DataParallel(seat, settings, board)
-    return (Worker if seat.rank < settings.engine.trainers else Server)(seat, settings, board)
+        return DataParallel(rank_info, settings, job_dir)
+    return (Worker if rank_info.rank < settings.engine.trainers else Server)(rank_info, settings, job_dir)
 
 
 def build_workload(settings: "Settings") -> "Workload":
@@ -142,13 +142,13 @@ def _failure(error: Exception) -> tuple[str, str]:
     return "crashed", f"{type(error).__name__}: {error}"[:2000]
 
 
-def _answer_roll_call(board: Board, parallelism: "Parallelism") -> None:
-    while not board.is_withdrawn():
-        if board.has(ROLL_CALL):
+def _answer_roll_call(job_dir: JobDir, parallelism: "Parallelism") -> None:
+    while not job_dir.is_withdrawn():
+        if job_dir.has(ROLL_CALL):
             print("The job hangs. This rank is at:", file=sys.stderr, flush=True)
             traceback.print_stack(sys._current_frames()[threading.main_thread().ident or 0])
-            seat = parallelism.seat
-            board.post_for(seat.rank, ANSWER, {"node": seat.node, "progress": parallelism.progress()})
+            rank_info = parallelism.rank_info
+            job_dir.post_for(rank_info.rank, ANSWER, {"node": rank_info.node, "progress": parallelism.progress()})
             return
         time.sleep(_ROLL_CALL_POLL_SECONDS)
 
@@ -163,7 +163,7 @@ def end_with_parent() -> None:
 if __name__ == "__main__":
     faulthandler.enable()
     threading.Thread(target=end_with_parent, daemon=True).start()
-    code = main(Path(sys.argv[1]), Seat(**json.loads(sys.argv[2])) if sys.argv[2:] else None)
+    code = main(Path(sys.argv[1]), RankInfo(**json.loads(sys.argv[2])) if sys.argv[2:] else None)
     sys.stdout.flush()
     sys.stderr.flush()
     # Tearing torch down takes half a second, and all is on disk.

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from trainprint.core.errors import UsageError
-from trainprint.core.job_dir import ADDRESS, Board, Seat
+from trainprint.core.job_dir import ADDRESS, JobDir, RankInfo
 from trainprint.core.settings import Settings
 from trainprint.digests.logical_bytes import unobserved
 from trainprint.training.devices import select_device
@@ -25,31 +25,35 @@ from trainprint.training.parallelism import Parallelism
 T = TypeVar("T")
 # The parent judges a hang, and must do so before the waiting ranks give up.
 _PATIENCE_SECONDS = 600
-_MOST_SECONDS = 10**8
+_MAX_SECONDS = 10**8
 _PEER_GONE = ("gloo/transport", "Connection closed by peer", "Connection reset by peer")
 
 
 class Group(Parallelism):
-    def __init__(self, seat: Seat, settings: Settings, board: Board) -> None:
-        super().__init__(seat, settings.engine.trainers)
-        self.timeout = timedelta(seconds=min(settings.timeout, _MOST_SECONDS) + _PATIENCE_SECONDS)
+    def __init__(self, rank_info: RankInfo, settings: Settings, job_dir: JobDir) -> None:
+        super().__init__(rank_info, settings.engine.trainers)
+        self.timeout = timedelta(seconds=min(settings.timeout, _MAX_SECONDS) + _PATIENCE_SECONDS)
         self.trainer_group: Any = None
-        self._board = board
+        self._job_dir = job_dir
         self._is_waiting = False
 
     def connect(self, device_setting: str) -> torch.device:
-        seat = self.seat
+        rank_info = self.rank_info
         # srun --gpus-per-task shows each task its own card alone.
         has_own_card = "SLURM_PROCID" in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES", "").isdecimal()
-        device = select_device(device_setting, 0 if has_own_card else seat.local_rank)
-        if seat.local_ranks == seat.ranks:
+        device = select_device(device_setting, 0 if has_own_card else rank_info.local_rank)
+        if rank_info.local_ranks == rank_info.ranks:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         with self.waiting():
             dist.init_process_group(
-                self.backend(device), store=self._meet(), rank=seat.rank, world_size=seat.ranks, timeout=self.timeout
+                self.backend(device),
+                store=self._meet(),
+                rank=rank_info.rank,
+                world_size=rank_info.ranks,
+                timeout=self.timeout,
             )
-            if self.trainers < seat.ranks:
+            if self.trainers < rank_info.ranks:
                 self.trainer_group = dist.new_group(list(range(self.trainers)), timeout=self.timeout)
         return device
 
@@ -57,7 +61,7 @@ class Group(Parallelism):
         return "gloo"
 
     def gather(self, value: T, *, with_servers: bool = False) -> list[T]:
-        values: list[Any] = [None] * (self.seat.ranks if with_servers else self.trainers)
+        values: list[Any] = [None] * (self.rank_info.ranks if with_servers else self.trainers)
         with self.waiting(), unobserved():
             dist.all_gather_object(values, value, None if with_servers else self.trainer_group)
         return values
@@ -79,23 +83,23 @@ class Group(Parallelism):
 
     def _meet(self) -> TCPStore:
         """Rank 0 listens on a port that the system picks, so that two jobs on one host never want the same."""
-        if self.seat.rank == 0:
+        if self.rank_info.rank == 0:
             listener, host = self._listen()
             port = listener.getsockname()[1]
             store = TCPStore(
                 host, port, None, True, self.timeout, wait_for_workers=False, master_listen_fd=listener.detach()
             )
-            self._board.post(ADDRESS, [host, port])
+            self._job_dir.post(ADDRESS, [host, port])
             return store
-        while not self._board.has(ADDRESS):
+        while not self._job_dir.has(ADDRESS):
             time.sleep(0.02)
-        host, port = self._board.read(ADDRESS)
+        host, port = self._job_dir.read(ADDRESS)
         return TCPStore(host, port, None, False, self.timeout)
 
     def _listen(self) -> tuple[socket.socket, str]:
-        seat = self.seat
-        is_local = seat.local_ranks == seat.ranks
-        host, _, port = (seat.rendezvous or f"{socket.gethostname()}:0").rpartition(":")
+        rank_info = self.rank_info
+        is_local = rank_info.local_ranks == rank_info.ranks
+        host, _, port = (rank_info.rendezvous or f"{socket.gethostname()}:0").rpartition(":")
         try:
             listener = socket.create_server(("127.0.0.1" if is_local else "", int(port)), backlog=socket.SOMAXCONN)
         except OSError as error:
@@ -105,7 +109,7 @@ class Group(Parallelism):
 
 class DataParallel(Group):
     # DDP regroups its buckets after the first step, which changes the order of each sum over three or more ranks.
-    rehearses = True
+    needs_warmup_backward = True
 
     def connect(self, device_setting: str) -> torch.device:
         self._device = super().connect(device_setting)

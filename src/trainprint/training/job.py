@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Self
 
-from trainprint.core.job_dir import Board
+from trainprint.core.job_dir import JobDir
 from trainprint.core.settings import Section, Settings
 
 JOB_FILE, DATA_FILE = "job.json", "data.parquet"
@@ -22,9 +22,9 @@ class Job(Section):
 
     @classmethod
     def wait_for(cls, folder: Path) -> Self:
-        board = Board(folder)
-        while not board.is_withdrawn():
-            if board.has(JOB_FILE):
+        job_dir = JobDir(folder)
+        while not job_dir.is_withdrawn():
+            if job_dir.has(JOB_FILE):
                 return cls.model_validate_json((folder / JOB_FILE).read_text())
             time.sleep(0.01)
         raise SystemExit("the job was withdrawn")

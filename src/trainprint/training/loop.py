@@ -13,7 +13,7 @@ from trainprint.core.errors import UsageError
 from trainprint.core.plan import Plan
 from trainprint.core.settings import Settings
 from trainprint.metrics.meters import DeviceTimer
-from trainprint.metrics.sampling import is_checkpoint
+from trainprint.metrics.sampling import is_sample_step
 from trainprint.metrics.summary import summarize_times
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.recorder import Recorder
@@ -21,7 +21,7 @@ from trainprint.training import checkpoints
 from trainprint.training.memory import require_fit
 from trainprint.training.parallelism import Parallelism
 from trainprint.training.precision import build_precision
-from trainprint.training.scores import Tally
+from trainprint.training.scores import RunningScores
 from trainprint.workloads.base import Batch, Workload
 from trainprint.workloads.portable import permutation
 
@@ -35,12 +35,12 @@ class Training:
         assert settings.batch_size is not None
         self.settings, self.workload, self.parallelism = settings, workload, parallelism
         self.batch_size = settings.batch_size
-        self.learns = settings.action == "train"
+        self.is_training = settings.action == "train"
         self.device = parallelism.connect(settings.device)
         self.dataset = workload.build_dataset(prepared, settings.seed)
-        self.samples = self.dataset.train if self.learns else self.dataset.evaluation or self.dataset.train
+        self.samples = self.dataset.train if self.is_training else self.dataset.evaluation or self.dataset.train
         # Inference leaves no sample out; training drops the last partial batch.
-        rounding = 0 if self.learns or workload.communicates else self.batch_size - 1
+        rounding = 0 if self.is_training or workload.communicates else self.batch_size - 1
         self.steps_per_epoch = (len(self.samples) + rounding) // self.batch_size
         if self.steps_per_epoch == 0:
             raise UsageError(
@@ -52,20 +52,20 @@ class Training:
             self.dataset,
             device=self.device,
             batch_size=self.batch_size // parallelism.trainers,
-            training=self.learns,
-            processes=parallelism.seat.local_ranks,
+            training=self.is_training,
+            processes=parallelism.rank_info.local_ranks,
         )
         self.precision = build_precision(settings.precision, self.device)
         model = workload.build_model(self.dataset)
         workload.initialize(model, settings.seed)
         if settings.init_from:
             checkpoints.load_weights(settings.init_from, model)
-        self.model = self.precision.prepare(model.to(self.device)).train(self.learns)
-        self.optimizer = parallelism.build_optimizer(workload, self.model) if self.learns else None
-        self.forward = parallelism.wrap(self.model) if self.learns else self.model
+        self.model = self.precision.prepare(model.to(self.device)).train(self.is_training)
+        self.optimizer = parallelism.build_optimizer(workload, self.model) if self.is_training else None
+        self.forward = parallelism.wrap(self.model) if self.is_training else self.model
         # Building drew from the generator, by amounts that are the model library's business.
-        torch.manual_seed(settings.seed + parallelism.seat.rank)
-        self.tally = Tally()
+        torch.manual_seed(settings.seed + parallelism.rank_info.rank)
+        self.tally = RunningScores()
         self._order: tuple[int, torch.Tensor] | None = None
         self._logit_means: list[float] = []
         self.first_step = self._resume() + 1 if settings.resume else 1
@@ -80,21 +80,21 @@ class Training:
                 platform = platform | {"checkpoint": hashlib.file_digest(file, "sha256").hexdigest()[:16]}
         plan = replace(plan, first_step=self.first_step, last_step=self.last_step)
         recorder = Recorder(plan, lambda: self.precision.platform() | platform)
-        recorder.summary.host = self.parallelism.seat.node
+        recorder.summary.host = self.parallelism.rank_info.node
         recorder.summary.metrics["dataset"] = self.dataset.name
         recorder.models.adopt(self.model)
         recorder.optimizers = [self.optimizer] if self.optimizer else []
         return recorder
 
     def run(self, recorder: Recorder, hooks: Hooks) -> None:
-        timer, device_times, serves = DeviceTimer(self.device), [], self.parallelism.serves
+        timer, device_times, is_server = DeviceTimer(self.device), [], self.parallelism.is_server
         # A server calls no module, and records the gradients that it is sent itself.
-        hooks.active = not serves
+        hooks.active = not is_server
         recorder.start([torch.empty(0, device=self.device)])
         for step in range(self.first_step, self.last_step + 1):
             recorder.use_model(recorder.models.known[0])
-            if serves:
-                self.parallelism.exchange(step, recorder)
+            if is_server:
+                self.parallelism.after_optimizer_step(step, recorder)
                 recorder.end_step()
             else:
                 device_times.append(self._take_step(step, recorder, timer))
@@ -117,14 +117,14 @@ class Training:
         batch = batch.to(self.device)
         output, loss = self.step(batch)
         if self.optimizer:
-            self.parallelism.exchange(step, recorder)
+            self.parallelism.after_optimizer_step(step, recorder)
             self.optimizer.zero_grad()
         device_time = timer.stop()
         recorder.end_step(loss if len(positions) else None, (perf_counter_ns() - began - recorder.spent_ns) / 1e6)
         if len(positions):
             logits, settings = self.workload.logits(output), self.settings
             self.tally.add(loss, logits, batch.target)
-            is_due = is_checkpoint(step, settings.warmup, settings.check_frequency)
+            is_due = is_sample_step(step, settings.warmup, settings.check_frequency)
             if is_due or (step == self.last_step and not self._logit_means):
                 self._logit_means.append(logits[0].float().mean().item())
                 recorder.summary.metrics["first_logits_mean"] = sum(self._logit_means) / len(self._logit_means)
@@ -136,13 +136,13 @@ class Training:
         """Of this rank's samples."""
         epoch, place = divmod(step - 1, self.steps_per_epoch)
         if self._order is None or self._order[0] != epoch:
-            count, shuffled = len(self.samples), self.dataset.shuffle and self.learns
+            count, shuffled = len(self.samples), self.dataset.shuffle and self.is_training
             self._order = epoch, permutation(count, self.settings.seed, epoch) if shuffled else torch.arange(count)
         return self.parallelism.share(self._order[1][place * self.batch_size : (place + 1) * self.batch_size])
 
     def step(self, batch: Batch) -> tuple[Any, torch.Tensor]:
         precision = self.precision
-        with precision.scope(), nullcontext() if self.learns else torch.no_grad():
+        with precision.scope(), nullcontext() if self.is_training else torch.no_grad():
             with precision.autocast():
                 output = self.forward(**batch.inputs)
                 loss = self.workload.loss(output, batch)
@@ -153,15 +153,15 @@ class Training:
         return output, loss.detach()
 
     def _end_epoch(self, step: int) -> dict[str, Any]:
-        figures = self.tally.scores(self.workload, self.parallelism, "train" if self.learns else "eval")
+        figures = self.tally.scores(self.workload, self.parallelism, "train" if self.is_training else "eval")
         if step % self.steps_per_epoch == 0:
-            self.tally = Tally()
-        if self.learns and self.dataset.evaluation is not None:
+            self.tally = RunningScores()
+        if self.is_training and self.dataset.evaluation is not None:
             figures |= self._evaluate().scores(self.workload, self.parallelism, "eval")
         return {"epoch": (step - 1) // self.steps_per_epoch + 1, "step": step, **figures}
 
-    def _evaluate(self) -> Tally:
-        samples, tally = self.dataset.evaluation, Tally()
+    def _evaluate(self) -> RunningScores:
+        samples, tally = self.dataset.evaluation, RunningScores()
         assert samples is not None
         self.model.eval()
         with self.precision.scope(), torch.no_grad(), self.precision.autocast():
@@ -181,7 +181,7 @@ class Training:
         if engine:
             own = checkpoints.rank_state(self.device, extra, self.parallelism.own_state(self.model, self.optimizer))
             ranks = self.parallelism.gather(own, with_servers=True)
-        if self.parallelism.seat.rank == 0:
+        if self.parallelism.rank_info.rank == 0:
             checkpoints.save_checkpoint(
                 folder / f"step-{step:06}.pt",
                 model=self.model,
@@ -195,7 +195,7 @@ class Training:
 
     def _resume(self) -> int:
         assert self.settings.resume and self.optimizer
-        if self.parallelism.rehearses:
+        if self.parallelism.needs_warmup_backward:
             self.step(self.samples.take(self.positions(1)).to(self.device))
             self.optimizer.zero_grad()
         step, extra = checkpoints.resume(
@@ -204,9 +204,9 @@ class Training:
             optimizer=self.optimizer,
             scaler=self.precision.scaler,
             engine=self._engine(),
-            rank=self.parallelism.seat.rank,
+            rank=self.parallelism.rank_info.rank,
         )
-        self.tally = Tally(**extra["tally"])
+        self.tally = RunningScores(**extra["tally"])
         self.parallelism.restore(extra)
         return step
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from trainprint.core.job_dir import Seat
+from trainprint.core.job_dir import RankInfo
 from trainprint.recorder.recorder import Recorder
 from trainprint.training.devices import select_device
 from trainprint.workloads.base import Workload
@@ -15,13 +15,13 @@ T = TypeVar("T")
 
 
 class Parallelism:
-    serves = False
-    """This rank takes no batches: `exchange` is the whole of its step."""
-    rehearses = False
+    is_server = False
+    """This rank takes no batches: `after_optimizer_step` is the whole of its step."""
+    needs_warmup_backward = False
     """The first backward pass settles how later ones are reduced, so a resumed training must make one beforehand."""
 
-    def __init__(self, seat: Seat | None = None, trainers: int = 1) -> None:
-        self.seat = seat or Seat(0, 1, 0, 1, socket.gethostname())
+    def __init__(self, rank_info: RankInfo | None = None, trainers: int = 1) -> None:
+        self.rank_info = rank_info or RankInfo(0, 1, 0, 1, socket.gethostname())
         self.trainers = trainers
         """The ranks that share a batch."""
 
@@ -38,9 +38,9 @@ class Parallelism:
 
     def share(self, positions: torch.Tensor) -> torch.Tensor:
         """This rank's part of a global batch. It is empty where a last batch has too few samples."""
-        return positions.tensor_split(self.trainers)[self.seat.rank]
+        return positions.tensor_split(self.trainers)[self.rank_info.rank]
 
-    def exchange(self, step: int, recorder: Recorder) -> None:
+    def after_optimizer_step(self, step: int, recorder: Recorder) -> None:
         """After the optimizer's step, while the gradients are still there."""
 
     def gather(self, value: T, *, with_servers: bool = False) -> list[T]:
@@ -49,7 +49,7 @@ class Parallelism:
 
     def own_state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """What a checkpoint must hold for this rank, beyond the first rank's model and optimizer."""
-        return {"buffers": dict(model.named_buffers())} if self.seat.rank else {}
+        return {"buffers": dict(model.named_buffers())} if self.rank_info.rank else {}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Takes back what `own_state` gave, beyond the `model`, `buffers` and `optimizer`, which are loaded already."""

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprint.core.job_dir import Board, Seat
+from trainprint.core.job_dir import JobDir, RankInfo
 from trainprint.core.settings import Settings
 from trainprint.recorder.recorder import Recorder
 from trainprint.training import shards
@@ -24,8 +24,8 @@ from trainprint.workloads.portable import Stream
 
 
 class _Role(Group):
-    def __init__(self, seat: Seat, settings: Settings, board: Board) -> None:
-        super().__init__(seat, settings, board)
+    def __init__(self, rank_info: RankInfo, settings: Settings, job_dir: JobDir) -> None:
+        super().__init__(rank_info, settings, job_dir)
         self.settings, self.strategy = settings, settings.engine.strategy
         self.sync_every = settings.engine.sync_every or 1
 
@@ -33,7 +33,7 @@ class _Role(Group):
         return model_and_optimizer(model, optimizer)
 
     def split(self, model: nn.Module) -> list[Shard]:
-        return shards.split_parameters(model, self.seat.ranks - self.trainers)
+        return shards.split_parameters(model, self.rank_info.ranks - self.trainers)
 
 
 class OnServers(Optimizer):
@@ -59,7 +59,7 @@ class Worker(_Role):
         return workload.build_optimizer(model)
 
     @torch.no_grad()
-    def exchange(self, step: int, recorder: Recorder) -> None:
+    def after_optimizer_step(self, step: int, recorder: Recorder) -> None:
         for name, parameter in self._named.items() if self.strategy != "geo" else ():
             if (gradient := parameter.grad) is not None:
                 total = self._kept[name] + gradient if name in self._kept else gradient
@@ -102,13 +102,13 @@ class Worker(_Role):
 
 
 class Server(_Role):
-    serves = True
+    is_server = True
 
     def connect(self, device_setting: str) -> torch.device:
         return super().connect("cpu")
 
     def build_optimizer(self, workload: Workload, model: nn.Module) -> Optimizer:
-        self._shard = self.split(model)[self.seat.rank - self.trainers]
+        self._shard = self.split(model)[self.rank_info.rank - self.trainers]
         own = {parameter for _, parameter in self._shard}
         if self.strategy == "geo":
             # The workers have taken their optimizer's steps. What is left is to average how far they moved.
@@ -128,7 +128,7 @@ class Server(_Role):
         return self._optimizer
 
     @torch.no_grad()
-    def exchange(self, step: int, recorder: Recorder) -> None:
+    def after_optimizer_step(self, step: int, recorder: Recorder) -> None:
         if step % self.sync_every:
             return
         if self.strategy == "sync":

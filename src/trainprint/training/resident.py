@@ -8,27 +8,27 @@ import threading
 import time
 from pathlib import Path
 
-from trainprint.core.job_dir import Board
+from trainprint.core.job_dir import JobDir
 from trainprint.training import child
 
 NEXT_JOB, TRAINED = "next-job", "trained"
 POLL_SECONDS = 0.002
 
 
-def serve(board: Board) -> int:
+def serve(job_dir: JobDir) -> int:
     """Ends with the first training that fails, since that may have left the device in any state."""
     is_first = True
     while True:
-        while not board.has(NEXT_JOB):
+        while not job_dir.has(NEXT_JOB):
             time.sleep(POLL_SECONDS)
-        folder = Path(board.read(NEXT_JOB))
-        (board.folder / NEXT_JOB).unlink()
+        folder = Path(job_dir.read(NEXT_JOB))
+        (job_dir.folder / NEXT_JOB).unlink()
         with (folder / "rank-0.log").open("ab") as log:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(log.fileno(), stream.fileno())
         if code := child.main(folder, None, is_only=False):
             return code
-        Board(folder).post(TRAINED)
+        JobDir(folder).post(TRAINED)
         # The model must be gone before the next is built. With the libraries frozen, looking for it is quick.
         gc.collect()
         if is_first:
@@ -39,4 +39,4 @@ def serve(board: Board) -> int:
 if __name__ == "__main__":
     faulthandler.enable()
     threading.Thread(target=child.end_with_parent, daemon=True).start()
-    os._exit(serve(Board(Path(sys.argv[1]))))
+    os._exit(serve(JobDir(Path(sys.argv[1]))))

@@ -9,7 +9,7 @@ from trainprint.workloads.base import Workload
 
 
 @dataclass
-class Tally:
+class RunningScores:
     losses: list[float] = field(default_factory=list)
     logits: list[torch.Tensor] = field(default_factory=list)
     targets: list[torch.Tensor] = field(default_factory=list)

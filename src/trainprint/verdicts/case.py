@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trainprint.comparison.alignment import Side
+from trainprint.comparison.alignment import StoredTrace
 from trainprint.comparison.runs import Comparison, compare_runs
 from trainprint.core.errors import DamagedFileError
 from trainprint.core.settings import BaselineSettings, CheckSettings, Expectations
@@ -48,7 +48,7 @@ class Case:
             self._open_baseline(run)
             self.first = self._examine(run)
             self.second = self._examine(rerun) if rerun else None
-            self.between_runs = compare_runs(Side(store, run), Side(store, rerun)) if rerun else None
+            self.between_runs = compare_runs(StoredTrace(store, run), StoredTrace(store, rerun)) if rerun else None
         except DamagedFileError as error:
             self.damage = error
             self.first, self.second = Examined(run, RunOutcomes([], [], []), None, Observed(run.complete)), None
@@ -100,7 +100,7 @@ class Case:
             return "no change of software is known that would explain it"
         if changed := [name for name in self.changes if name.partition(":")[0] in (*_NOT_SOFTWARE, *_HARDWARE)]:
             return f"it clears software alone, and {changed[0]} changed"
-        if not comparison.inputs_equal or "input" not in Side(self.store, self.first.run).kinds:
+        if not comparison.inputs_equal or "input" not in StoredTrace(self.store, self.first.run).kinds:
             return "the inputs and initial weights are not known to be equal"
         if comparison.size is None or comparison.origin != "computation":
             return "the difference could not be sized"
@@ -129,7 +129,7 @@ class Case:
     def _examine(self, run: Run) -> Examined:
         baseline = self.baseline_run
         outcomes = validate_run(run, baseline, self.policy.expectations)
-        comparison = compare_runs(Side(self.store, baseline), Side(self.store, run)) if baseline else None
+        comparison = compare_runs(StoredTrace(self.store, baseline), StoredTrace(self.store, run)) if baseline else None
         observed = Observed(
             complete=run.complete,
             finite=passed(outcomes.finiteness),

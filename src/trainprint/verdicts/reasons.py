@@ -34,7 +34,7 @@ def reason(decision: Decision, case: Case) -> str:
                 f"run: trainprint baseline promote {run.run}"
             )
         case "match":
-            inherited = f" This platform is new ({changes_in_words(case.changes)})." if case.changes else ""
+            inherited = f" This platform is new ({format_changes(case.changes)})." if case.changes else ""
             return f"All {sum(rank['tensors'] for rank in run.ranks):,} digests equal the baseline's.{inherited}"
         case "slow":
             assert case.baseline_run is not None
@@ -75,7 +75,7 @@ def reason(decision: Decision, case: Case) -> str:
     return f"{agreed} is now the workload's baseline. Nothing was compared with it yet.{_nearest_workload(case)}"
 
 
-def changes_in_words(changes: Mapping[str, list[Any]], most: int = 4) -> str:
+def format_changes(changes: Mapping[str, list[Any]], most: int = 4) -> str:
     words = [f"{name}: {shown(before)} -> {shown(after)}" for name, (before, after) in changes.items()]
     return "; ".join(words[:most]) + (f"; and {len(words) - most} more" if len(words) > most else "")
 
@@ -84,7 +84,7 @@ def shown(value: Any) -> str:
     return "unset" if value is None else str(value)
 
 
-def size_in_words(size: float | None, precision: str | None) -> str:
+def format_size(size: float | None, precision: str | None) -> str:
     if size is None:
         return ""
     rounding = f"; one rounding in {precision} is {ROUNDING[precision]:.1e}" if precision in ROUNDING else ""
@@ -112,13 +112,13 @@ def _nonfinite(run: Run) -> str:
 
 def _drift(case: Case) -> str:
     repeats = "Two runs agree with each other, but not" if case.second else "The run does not agree"
-    changed = f"Changed: {changes_in_words(case.changes)}." if case.changes else "No recorded field has changed."
+    changed = f"Changed: {format_changes(case.changes)}." if case.changes else "No recorded field has changed."
     return f"{repeats} with the baseline. {changed}"
 
 
 def _drift_size(case: Case) -> str:
     comparison = case.first.comparison
-    return size_in_words(comparison.size if comparison else None, case.first.run.workload.get("precision"))
+    return format_size(comparison.size if comparison else None, case.first.run.workload.get("precision"))
 
 
 def _drift_advice(decision: Decision, case: Case) -> str:
@@ -134,4 +134,4 @@ def _nearest_workload(case: Case) -> str:
     workload = case.first.run.workload
     others = [(workload_changes(known.workload, workload), known) for known in all_baselines(case.store)[0]]
     nearest = min((other for other in others if other[0]), key=lambda other: len(other[0]), default=None)
-    return f" The nearest known workload is '{nearest[1].name}' ({changes_in_words(nearest[0])})." if nearest else ""
+    return f" The nearest known workload is '{nearest[1].name}' ({format_changes(nearest[0])})." if nearest else ""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from trainprint.comparison.first_difference import Divergence, place_in_words
+from trainprint.comparison.first_difference import Divergence, format_divergence
 from trainprint.comparison.runs import Comparison
 from trainprint.store.records import Run
 from trainprint.verdicts.rules import Blame
@@ -31,7 +31,7 @@ def examine_split(run: Run, witness: Comparison | None) -> Split:
         who = f"These differ from each other, and nothing tells which is wrong: {named}."
     else:
         who = f"The one that differs is {named}."
-    words = f"The replicas, which must hold the same bits, part at {place_in_words(divergence)}. {who}"
+    words = f"The replicas, which must hold the same bits, part at {format_divergence(divergence)}. {who}"
     if unlike:
         return Split(divergence, "platform", f"{words} They run on different platforms ({unlike}): make them alike.")
     if len({hosts[rank] for rank in suspects}) > 1:
