@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from croniter import croniter
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
@@ -31,8 +32,6 @@ def timetable(schedule: ScheduleSettings) -> tuple[CronSchedule | IntervalSchedu
         midnight = datetime(2020, 1, 1, tzinfo=ZoneInfo(schedule.timezone))
         gap = duration(schedule.interval)
         return IntervalSchedule(interval=gap, anchor_date=midnight, timezone=schedule.timezone), gap
-    from prefect._vendor.croniter.croniter import croniter
-
     try:
         cron = CronSchedule(cron=schedule.cron or "", timezone=schedule.timezone)
         # Days and hours apart, so that "every minute on weekdays" is seen to pause for the weekend.
@@ -40,7 +39,7 @@ def timetable(schedule: ScheduleSettings) -> tuple[CronSchedule | IntervalSchedu
         variants = [cron.cron, *([" ".join(["0", *fields[1:]])] if len(fields) == 5 else [])]
         gaps = []
         for variant in variants:
-            times: Any = croniter(variant, datetime(2020, 1, 1, tzinfo=UTC), day_or=True)  # type: ignore[no-untyped-call]
+            times = croniter(variant, datetime(2020, 1, 1, tzinfo=UTC))
             sample = [times.get_next(datetime) for _ in range(_TIMES_SAMPLED)]
             gaps.append(max(later - earlier for earlier, later in itertools.pairwise(sample)))
     except ValueError as error:

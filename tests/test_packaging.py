@@ -1,11 +1,35 @@
+import ast
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support import ROOT, SMALL
+
+
+def test_every_imported_package_is_a_declared_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = [*project["dependencies"], *project["optional-dependencies"]["fp8"]]
+    declared = {canonicalize_name(Requirement(line).name) for line in requirements}
+    imported = set()
+    for path in (path for folder in ("src", "flows", "tasks", "data") for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module)
+    assert not [name for name in imported if "._vendor" in name]
+    # Each GPU build of torch brings the Triton that fits it, under a name of its own.
+    packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names - {"trainprint", "triton"}
+    providers = packages_distributions()
+    assert not [name for name in packages if declared.isdisjoint(map(canonicalize_name, providers.get(name, [name])))]
 
 
 def test_a_wheel_from_a_clone_without_symlinks_runs_the_main_job_anywhere(tmp_path):

@@ -3,19 +3,14 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-_RISK = 0.05
-
 
 def rate(faults: int, trials: int) -> dict[str, float] | None:
-    """With no fault, `high` is the one-sided bound."""
-    from scipy.special import betaincinv
+    """Return the fault rate with its 95% limits, or None without trials. With no fault, the limit is one-sided."""
+    from scipy.stats import binomtest
 
     if not trials:
         return None
-    if not faults:
-        return {"rate": 0.0, "low": 0.0, "high": 1 - _RISK ** (1 / trials)}
-    low = betaincinv(faults, trials - faults + 1, _RISK / 2)
-    high = 1 if faults == trials else betaincinv(faults + 1, trials - faults, 1 - _RISK / 2)
+    low, high = binomtest(faults, trials, alternative="two-sided" if faults else "less").proportion_ci()
     return {"rate": faults / trials, "low": float(low), "high": float(high)}
 
 
