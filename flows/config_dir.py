@@ -2,14 +2,16 @@
 
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from trainprint.core.errors import UsageError
+from trainprint.core.files import read_text
+from trainprint.core.yaml_files import parse_yaml
 
-_MAX_FILE_BYTES = 1 << 20
-_MAX_NODES = 100_000
-_MAX_DEPTH = 32
+_MAX_CHARACTERS = 1 << 20
+_MAX_VALUES = 100_000
 
 
 def check_config_dir(folder: Path) -> Path:
@@ -24,27 +26,16 @@ def check_config_dir(folder: Path) -> Path:
         for path in (folder / group.name).glob("*.yaml"):
             if (group / path.name).exists():
                 raise UsageError(f"{path} has the name of a built-in file, and Hydra would ignore it. Rename it.")
-            _require_modest(path)
+            read_config_file(path)
     return folder
 
 
-def _require_modest(path: Path) -> None:
-    """Aliases can make a small file huge once Hydra copies what they stand for."""
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise UsageError(f"{path} is larger than 1 MiB")
-    try:
-        content = yaml.safe_load(path.read_text(encoding="utf-8"))
-    except (yaml.YAMLError, UnicodeError, RecursionError, OSError) as error:
-        raise UsageError(f"{path} is not YAML in UTF-8: {error}") from error
-    if not isinstance(content, dict):
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Load one YAML file of settings, within limits: Hydra copies each alias, which can make a small file huge."""
+    root = parse_yaml(path, read_text(path, _MAX_CHARACTERS), yaml.SafeLoader, _MAX_VALUES)
+    if not isinstance(root, yaml.MappingNode):
         raise UsageError(f"{path} must hold a mapping of settings")
-    waiting: list[tuple[object, int]] = [(content, 0)]
-    for _ in range(_MAX_NODES):
-        if not waiting:
-            return
-        value, depth = waiting.pop()
-        if depth > _MAX_DEPTH:
-            raise UsageError(f"{path} is nested more than {_MAX_DEPTH} deep")
-        if isinstance(value, dict | list):
-            waiting += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
-    raise UsageError(f"{path} holds more than {_MAX_NODES:,} values")
+    try:
+        return dict(yaml.SafeLoader("").construct_document(root))
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path} holds a value that cannot be read: {error}") from error

@@ -18,11 +18,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
 
 from trainprint.core.engine_settings import resolve_engine
 from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.core.settings import Settings
+from trainprint.core.validation import validated
 from trainprint.flows.config_dir import check_config_dir
 
 _MAX_JOBS = 10_000
@@ -120,10 +120,8 @@ def _settings(overrides: Sequence[str], searchpath: list[str], script: list[str]
     for name, section in sections.items():
         if not isinstance(section, dict):
             raise UsageError(f"'{name}' holds several settings, and cannot be {section!r}. Set {name}.KEY=VALUE.")
-    try:
-        return Settings.model_validate(_resolved(values, workload_name, script) | {"config_dir": config_dir})
-    except ValidationError as error:
-        raise UsageError(describe_invalid(error, [key for key in known if key not in keys])) from error
+    values = _resolved(values, workload_name, script) | {"config_dir": config_dir}
+    return validated(Settings, "", values, known=[key for key in known if key not in keys])
 
 
 def _resolved(values: dict[str, Any], workload_name: str, script: list[str]) -> dict[str, Any]:
@@ -161,16 +159,6 @@ def _resolved(values: dict[str, Any], workload_name: str, script: list[str]) -> 
     return values | {"workload": workload}
 
 
-def describe_invalid(error: ValidationError, known: Sequence[str]) -> str:
-    problem = error.errors()[0]
-    key = ".".join(part for part in problem["loc"] if isinstance(part, str) and part.isidentifier())
-    if problem["type"] == "extra_forbidden":
-        return f"there is no setting '{key}'.{did_you_mean(key, known)}"
-    if problem["type"] == "value_error":
-        return problem["msg"].removeprefix("Value error, ")
-    return f"{key}={problem['input']!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}"
-
-
 @contextmanager
 def _explained(overrides: Sequence[str], searchpath: list[str]) -> Iterator[None]:
     try:
@@ -181,6 +169,8 @@ def _explained(overrides: Sequence[str], searchpath: list[str]) -> Iterator[None
         raise UsageError(
             f"there is no {group} '{name}'.{did_you_mean(name, known)} The known ones are: {', '.join(known)}."
         ) from error
+    except UnicodeError as error:
+        raise UsageError("a file in --config-dir is not UTF-8, the only encoding that Hydra reads") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UsageError(_misspelling(overrides, searchpath) or f"bad settings: {str(error).strip()}") from error
 

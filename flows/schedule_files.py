@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
-import yaml
-
 from trainprint.core.errors import UsageError, did_you_mean
-from trainprint.fleet.options import ScheduleSettings, validated
-from trainprint.flows.config_dir import check_config_dir
+from trainprint.core.validation import validated
+from trainprint.fleet.options import ScheduleSettings
+from trainprint.flows.config_dir import check_config_dir, read_config_file
 
 
 def read_schedule(name: str, changes: Mapping[str, object], config_dir: Path | None) -> ScheduleSettings:
@@ -20,7 +19,7 @@ def read_schedule(name: str, changes: Mapping[str, object], config_dir: Path | N
             f"there is no schedule '{name}'.{did_you_mean(name, known)} The known ones are: {', '.join(known)}. "
             "schedule.cron or schedule.interval makes a new one."
         )
-    values = yaml.safe_load(known[name].read_text(encoding="utf-8")) if name in known else {}
+    values = read_config_file(known[name]) if name in known else {}
     if has_own_times:
         values |= {"cron": None, "interval": None}
     return validated(ScheduleSettings, "schedule", {"name": name, **values, **changes})

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
 
+from trainprint.core.text import escape_markdown
 from trainprint.fleet.outputs import overview, to_drain
 from trainprint.report.charts import loss_chart_svg
-from trainprint.report.markdown import check_as_markdown, escaped, fleet_as_markdown
+from trainprint.report.markdown import check_as_markdown, fleet_as_markdown
 from trainprint.store.listing import readable
 from trainprint.store.records import Check
 from trainprint.store.store import Store
@@ -42,4 +43,4 @@ def _publish_curve(store: Store, check: Check) -> None:
         baseline = None if check.baseline == check.run else runs.get(check.baseline or "")
         svg = loss_chart_svg(run, baseline, (check.divergence or {}).get("step"))
         image = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-        create_image_artifact(image, key="loss", description=escaped(f"Loss on {check.node}, {check.verdict}"))
+        create_image_artifact(image, key="loss", description=escape_markdown(f"Loss on {check.node}, {check.verdict}"))

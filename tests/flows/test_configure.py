@@ -78,7 +78,7 @@ def test_a_sweep_is_the_product_of_its_lists():
     ("name", "text", "message"),
     [
         ("encoder", "seed: 1", "name of a built-in file"),
-        ("mine", "a: [", "is not YAML"),
+        ("mine", "a: [", "line 1: not valid YAML"),
         ("mine", "hidden_size: 1", "no _target_"),
         ("mine", "".join(f"k{n}: &k{n} [{f'*k{n - 1},' * 9 if n else 1}]\n" for n in range(9)), "more than 100,000"),
     ],

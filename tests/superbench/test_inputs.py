@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from trainprint.superbench import json_objects, selection, table
+from trainprint.core import files
+from trainprint.superbench import selection, table
 
 ROWS = [{"a/t": 1.5, "a/n": 3, "host": "é", "node": "good"}, {"a/t": 9.5, "a/n": 3, "host": "x", "node": "bad"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -41,7 +42,7 @@ def test_encodings_and_line_ends_change_nothing(result, encoding, newline):
 )
 def test_other_spellings_of_the_data_change_nothing(result, data, monkeypatch):
     clean = diagnose(result)
-    monkeypatch.setattr(json_objects, "_MAX_OBJECT_CHARACTERS", 90)
+    monkeypatch.setattr(files, "CHUNK_CHARACTERS", 90)
     assert diagnose(result, data).data == clean.data
     assert clean.data[0]["host"] == "é"
 
@@ -103,7 +104,7 @@ MULTI = RULES.replace("variance", "multi_rules").replace("x > 1", 'x["later"] > 
         ("rules", MULTI, "'later', which is no earlier rule"),
         ("rules", RULES.replace("a/", "a/("), "line 7: rule 'high': 'a/(' is no valid regular expression"),
         ("rules", RULES.replace("a/", "a/(t{999}){999}"), "too many counted repeats"),
-        ("rules", ALIASES + RULES, "with aliases spelt out"),
+        ("rules", ALIASES + RULES, "once its aliases are expanded"),
         ("rules", "a: &a [*a]", "refers to itself"),
         ("rules", "[" * 40 + "]" * 40, "nested more than 32"),
         ("rules", "#" * (1 << 22) + "\n", "longer than the limit"),

@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from trainprint.cli.server import add_server_argument
 from trainprint.cli.tables import cell, counted, print_line, print_table, warn
 from trainprint.cli.verdict_view import print_facts, print_headline, print_paragraph
 from trainprint.core.errors import StoreError, UsageError
+from trainprint.core.files import atomic_write
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -44,8 +46,9 @@ def register(commands: Commands) -> None:
 
 def _prepare(args: argparse.Namespace) -> tuple["FleetSettings", list[str]]:
     """Takes the fleet's own settings out of the overrides, and refuses what would fail only after the work."""
+    from trainprint.core.validation import validated
     from trainprint.fleet.hostlist import read_nodes
-    from trainprint.fleet.options import FleetSettings, split_off, validated
+    from trainprint.fleet.options import FleetSettings, split_off
 
     targets = [target for name in _FILES if (target := getattr(args, name)) is not None]
     if targets.count("-") + args.json > 1:
@@ -115,10 +118,9 @@ def _write(target: str, text: str) -> None:
         return print(text, end="")
     path = Path(target).resolve()
     try:
-        draft = path if path.exists() and not path.is_file() else path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(text, encoding="utf-8")
-        if draft != path:
-            draft.replace(path)
+        # A pipe or a device cannot be replaced, only written to.
+        with nullcontext(path) if path.exists() and not path.is_file() else atomic_write(path) as draft:
+            draft.write_text(text, encoding="utf-8")
     except OSError as error:
         raise StoreError(f"cannot write '{target}': {error.strerror}. The verdict is in the store.") from error
     return None

@@ -5,10 +5,11 @@ Each is written once, and appears whole. Only the standard library is needed, so
 
 import json
 import os
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from trainprint.core.files import atomic_write
 
 LAYOUT, ADDRESS, ROLL_CALL, STOP, NODELIST = "layout", "address", "roll-call", "stop", "nodelist"
 EXIT, ANSWER = ".exit", ".answer"
@@ -51,9 +52,8 @@ class JobDir:
         self.folder = folder
 
     def post(self, name: str, content: Any = None) -> None:
-        draft = self.folder / f".{uuid.uuid4().hex}"
-        draft.write_text(json.dumps(content))
-        os.replace(draft, self.folder / name)
+        with atomic_write(self.folder / name) as draft:
+            draft.write_text(json.dumps(content))
 
     def has(self, name: str) -> bool:
         # A listing, since NFS remembers for a while that a name was absent.

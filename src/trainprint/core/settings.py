@@ -127,7 +127,7 @@ class Settings(Section):
             return None
         seconds = seconds_in(str(value), max_days=_MAX_SOAK_DAYS)
         if seconds is None or seconds < 0.001:
-            raise ValueError(f"duration={value} is not a time such as 90s, 30m or 2h, of {_MAX_SOAK_DAYS}d at most")
+            raise ValueError(f"it is not a time such as 90s, 30m or 2h, of {_MAX_SOAK_DAYS}d at most")
         return seconds
 
     @model_validator(mode="after")

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from trainprint.core.errors import UsageError, did_you_mean
-from trainprint.datasets.files import quote
+from trainprint.core.text import quote
 from trainprint.datasets.grids import Grid, Row
 
 Column = str | int | None

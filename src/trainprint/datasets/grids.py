@@ -1,6 +1,5 @@
 """Reads TSV, CSV, JSON Lines and Parquet into one shape: rows of text cells that know their line."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainprint.core.errors import UsageError
-from trainprint.datasets.files import MAX_FILE_BYTES, bad_line, decode, read_bytes
+from trainprint.core.json_objects import json_objects
+from trainprint.datasets.files import MAX_FILE_BYTES, read_bytes, read_data_text
 
 MAX_COLUMNS = 1_000
 MAX_ROWS = 10_000_000
@@ -40,7 +40,7 @@ class Grid:
     unit: str = "line"
 
     def error(self, row: Row, cause: str) -> UsageError:
-        return bad_line(self.path, row.line, cause, self.unit)
+        return UsageError(f"{self.path}, {self.unit} {row.line}: {cause}")
 
 
 def read_grid(path: Path) -> Grid:
@@ -49,7 +49,7 @@ def read_grid(path: Path) -> Grid:
     if raw.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
         grid = _read_parquet(path, raw)
     else:
-        text = decode(path, raw)
+        text = read_data_text(path)
         is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*+\[?\s*+\{\s*+"', text)
         grid = _read_json(path, text) if is_json else _read_delimited(path, text)
     if not grid.rows:
@@ -106,35 +106,11 @@ def _split_rows(text: str, delimiter: str) -> Iterator[Row]:
 def _read_json(path: Path, text: str) -> Grid:
     columns: dict[str, int] = {}
     rows: list[Row] = []
-    for line, record in islice(_json_records(path, text), MAX_ROWS + 1):
-        if not isinstance(record, dict):
-            raise bad_line(path, line, 'expected an object, such as {"sentence": "...", "label": 1}.')
-        cells = {columns.setdefault(key, len(columns)): _as_cell(value) for key, value in record.items()}
+    for record in islice(json_objects(path, text), MAX_ROWS + 1):
+        cells = {columns.setdefault(key, len(columns)): _as_cell(value) for key, value in record.pairs}
         _require_size(path, len(rows), len(columns))
-        rows.append(Row(line, [cells.get(column, "") for column in range(len(columns))]))
+        rows.append(Row(record.line, [cells.get(column, "") for column in range(len(columns))]))
     return Grid(path, rows, names=list(columns))
-
-
-def _json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each value with its first line, from JSON Lines or from one array."""
-    decoder = json.JSONDecoder()
-    between = re.compile(r"[\s,]*")
-    position, line, counted = 0, 1, 0
-    if opening := re.match(r"\s*+\[(?=\s*+[{\]])", text):
-        position, text = opening.end(), text.rstrip()
-        if not text.endswith("]"):
-            raise bad_line(path, text.count("\n") + 1, "the JSON array is not closed. Is the file cut short?")
-        text = text[:-1]
-    while (gap := between.match(text, position)) and gap.end() < len(text):
-        line += text.count("\n", counted, gap.end())
-        counted = gap.end()
-        try:
-            record, position = decoder.raw_decode(text, counted)
-        except json.JSONDecodeError as error:
-            raise bad_line(path, line, f"not valid JSON ({error}).") from error
-        except (RecursionError, ValueError) as error:
-            raise bad_line(path, line, "the JSON is nested too deeply, or holds too long a number.") from error
-        yield line, record
 
 
 def _read_parquet(path: Path, raw: bytes) -> Grid:
@@ -154,6 +130,6 @@ def _read_parquet(path: Path, raw: bytes) -> Grid:
 
 def _as_cell(value: Any) -> str:
     """Lists and objects are neither a sentence nor a label, so they count as empty."""
-    if value is None or isinstance(value, list | dict):
+    if value is None or isinstance(value, list | tuple | dict):
         return ""
     return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()

@@ -26,9 +26,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pyarrow as pa
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from trainprint.core.errors import UsageError
+from trainprint.core.validation import validated
 from trainprint.datasets.files import read_bytes
 from trainprint.datasets.prepared import column_values, describe
 from trainprint.datasets.sentences import prepare_sentences
@@ -115,10 +116,6 @@ def _name(request: DataRequest) -> str:
 def _layout(request: DataRequest) -> SlotLayout | _SentenceLayout:
     if request.reads == "slots" and (request.text_column, request.label_column) != (None, None):
         raise UsageError("Slot files have no columns. Set workload.label_slot, not data.text_column or label_column.")
-    try:
-        if request.reads == "slots":
-            return SlotLayout.model_validate(dict(request.options))
-        return _SentenceLayout.model_validate(dict(request.options))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UsageError(f"{'.'.join(['workload', *map(str, problem['loc'])])}: {problem['msg']}.") from error
+    if request.reads == "slots":
+        return validated(SlotLayout, "workload", request.options)
+    return validated(_SentenceLayout, "workload", request.options)

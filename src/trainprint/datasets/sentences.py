@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from trainprint.core.errors import UsageError
+from trainprint.core.text import quote
 from trainprint.datasets.columns import Column, Example, find_examples
-from trainprint.datasets.files import quote
 from trainprint.datasets.grids import Grid, read_grid
 from trainprint.datasets.prepared import PADDING_ID, UNKNOWN_ID, Description, fixed_size_lists, with_description
 

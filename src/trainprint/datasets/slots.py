@@ -10,7 +10,9 @@ import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from trainprint.core.errors import UsageError, did_you_mean
-from trainprint.datasets.files import bad_line, decode, quote, read_bytes
+from trainprint.core.files import bad_line
+from trainprint.core.text import quote
+from trainprint.datasets.files import read_data_text
 from trainprint.datasets.prepared import Description, fixed_size_lists, with_description
 
 MAX_IDS_PER_SLOT = 10_000
@@ -51,7 +53,7 @@ def _read_split(split: str, path: Path, layout: SlotLayout) -> pa.Table:
     labels, ids, counts, dense = array("q"), array("q"), array("i"), array("f")
     dense_sizes = layout.dense_sizes
     seen: set[str] = set()
-    for number, line in enumerate(decode(path, read_bytes(path)).split("\n"), start=1):
+    for number, line in enumerate(read_data_text(path).split("\n"), start=1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         try:

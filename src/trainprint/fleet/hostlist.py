@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trainprint.core.errors import UsageError
+from trainprint.core.files import read_text
 
 MAX_NODES = 100_000
-_MAX_FILE_BYTES = 1 << 24
+_MAX_FILE_CHARACTERS = 1 << 24
 _MAX_NAME_LENGTH = 255
 _ENTRY = re.compile(r"(?:[^\s,\[\]]++|\[[^\[\]]*+\])++")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
@@ -33,13 +34,7 @@ def read_nodes(text: str) -> list[str]:
     """From a list or a host file."""
     if (path := host_file(text)) is None:
         return expand(text)
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"cannot read the host file {path}: {getattr(error, 'strerror', error)}") from error
-    if len(content) > _MAX_FILE_BYTES:
-        raise UsageError(f"the host file {path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
+    content = read_text(path, _MAX_FILE_CHARACTERS)
     # MPI's host files have `slots=8` after a name.
     words = (word for line in content.splitlines() for word in line.partition("#")[0].split())
     return expand(",".join(word for word in words if "=" not in word))

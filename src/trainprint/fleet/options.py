@@ -1,17 +1,16 @@
 """The settings of fleets, schedules and alerts, which are no part of a job."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trainprint.core.durations import seconds_in
-from trainprint.core.errors import UsageError, did_you_mean
+from trainprint.core.errors import UsageError
 from trainprint.core.settings import Section, Settings
 
-S = TypeVar("S", bound=Section)
 JOB_DEFAULTS = ("check.max_slowdown=0.10",)
 """Overrides that fleets and schedules start from."""
 
@@ -82,18 +81,3 @@ def split_off(overrides: Sequence[str], section: str) -> tuple[dict[str, str | N
         else:
             others.append(override)
     return own, others
-
-
-def validated(kind: type[S], section: str, values: Mapping[str, Any]) -> S:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        message = problem["msg"].removeprefix("Value error, ")
-        if not problem["loc"]:
-            raise UsageError(message) from error
-        key = f"{section}.{problem['loc'][0]}"
-        if problem["type"] == "extra_forbidden":
-            hint = did_you_mean(key, (f"{section}.{name}" for name in kind.model_fields))
-            raise UsageError(f"there is no setting '{key}'.{hint}") from error
-        raise UsageError(f"{key}={str(problem['input'])[:200]}: {message}") from error

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import secrets
+import shutil
 import socket
 import threading
 import time
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from trainprint.core.errors import EvidenceError, StoreError, UsageError
+from trainprint.core.files import atomic_write
 from trainprint.store.files import Files
 
 _BEAT_SECONDS = 10
@@ -76,11 +78,8 @@ class Rendezvous:
             return json.load(file)
 
     def fetch(self, name: str, target: Path) -> None:
-        draft = target.with_name(f".{target.name}")
-        with self._files.open(self._path(name)) as source, draft.open("wb") as copy:
-            while block := source.read(1 << 20):
-                copy.write(block)
-        draft.replace(target)
+        with atomic_write(target) as draft, self._files.open(self._path(name)) as source, draft.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
 
     def names(self) -> set[str]:
         prefix = f"{self._call}."

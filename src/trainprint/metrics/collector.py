@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from trainprint.core.errors import UsageError
+from trainprint.core.files import read_text
 from trainprint.metrics.meters import DeviceTimer, peak_device_memory, peak_host_memory
 from trainprint.metrics.summary import summarize_times
 
@@ -28,7 +29,7 @@ _DEFAULT_FIELDS = {
 }
 _MEMORY_FIELDS = ("peak_host_memory_bytes", "peak_device_memory_bytes")
 _WARMUP_VARIABLE = "MLU_ADAPTIVE_STRATEGY_COUNT"
-_MAX_CONFIG_BYTES = 1 << 20
+_MAX_CONFIG_CHARACTERS = 1 << 20
 _MAX_NESTING = 32
 
 Fields = Mapping[str, Sequence[str]]
@@ -154,12 +155,8 @@ def _read_fields(source: Fields | str | os.PathLike[str]) -> Fields:
     fields: Any = source
     if isinstance(source, str | os.PathLike):
         try:
-            with open(source, "rb") as file:
-                content = file.read(_MAX_CONFIG_BYTES + 1)
-            if len(content) > _MAX_CONFIG_BYTES:
-                raise ValueError("it is larger than 1 MiB")
-            fields = json.loads(content)
-        except (OSError, ValueError, RecursionError) as error:
+            fields = json.loads(read_text(Path(source), _MAX_CONFIG_CHARACTERS))
+        except (ValueError, RecursionError) as error:
             raise UsageError(f"Cannot read the field lists in {source}: {error}") from error
     if not isinstance(fields, Mapping) or not all(
         isinstance(names, list | tuple) and all(isinstance(name, str) for name in (variable, *names))

@@ -13,6 +13,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainprint.core.files import atomic_write
+
 SPOOL_SUFFIX = ".spool"
 _SUMMARY_SUFFIX = ".summary"
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -59,9 +61,8 @@ class Spool:
             line = line[self._file.write(line) :]
 
     def save(self, summary: Summary) -> None:
-        draft = self.path.with_suffix(".draft")
-        draft.write_text(json.dumps(asdict(summary)))
-        os.replace(draft, self.path.with_suffix(_SUMMARY_SUFFIX))
+        with atomic_write(self.path.with_suffix(_SUMMARY_SUFFIX)) as draft:
+            draft.write_text(json.dumps(asdict(summary)))
 
     def close(self) -> None:
         self._file.close()

@@ -1,10 +1,9 @@
 """Verdicts as Markdown, in which users' text stays text."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from trainprint.core.text import printable
+from trainprint.core.text import escape_markdown
 from trainprint.fleet.outputs import findings, fleet_verdict, summary
 from trainprint.store.records import Check
 from trainprint.verdicts.advice import headline
@@ -12,13 +11,8 @@ from trainprint.verdicts.advice import headline
 _MAX_ROWS = 200
 
 
-def escaped(value: Any) -> str:
-    """As character references, which no Markdown dialect reads as markup, HTML or a link."""
-    return re.sub(r"[\\`*_{}\[\]()<>#+!|&~:@$]", lambda found: f"&#{ord(found[0])};", printable(str(value)))
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *([escaped(cell) for cell in row] for row in rows)]
+    lines = [header, ["---"] * len(header), *([escape_markdown(str(cell)) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -35,7 +29,7 @@ def check_as_markdown(check: Check) -> str:
     }
     parts = [
         f"## {headline(check)}",
-        escaped(check.reason),
+        escape_markdown(check.reason),
         table(["", "this run"], [(name, value) for name, value in facts.items() if value]),
     ]
     if check.changes:
@@ -53,9 +47,9 @@ def fleet_as_markdown(checks: Sequence[Check]) -> str:
     ]
     parts = [
         f"## {fleet_verdict(checks)}",
-        escaped(summary(checks)),
+        escape_markdown(summary(checks)),
         table(["nodes", "workload", "verdict", "next", "why"], rows),
         f"And {len(found) - _MAX_ROWS:,} more rows." if len(found) > _MAX_ROWS else "",
-        f"Report: {escaped(checks[0].report)}" if checks[0].report else "",
+        f"Report: {escape_markdown(checks[0].report)}" if checks[0].report else "",
     ]
     return "\n\n".join(filter(None, parts))

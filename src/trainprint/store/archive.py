@@ -5,12 +5,12 @@ import json
 import os
 import re
 import shutil
-import uuid
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from trainprint.core.errors import UsageError
+from trainprint.core.files import atomic_write
 from trainprint.store.baselines import Baselines, move_path
 from trainprint.store.records import ID_PATTERN
 from trainprint.store.store import Store, run_path, shared_paths
@@ -44,24 +44,20 @@ def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: S
         raise UsageError(f"there is nothing to export: the store '{store.location}' has no baselines. Name a run.")
     if len(paths) >= MAX_FILES:
         raise UsageError(f"an archive holds at most {MAX_FILES:,} files: export fewer runs at a time")
-    draft = target.parent / f".{uuid.uuid4().hex}.draft"
     try:
-        with zipfile.ZipFile(draft, "x") as archive:
-            archive.writestr(_member(_MANIFEST, 0), json.dumps({"format": FORMAT}))
-            for path in sorted(paths):
-                with store.open_verified(path) as source:
-                    member = _member(path, source.seek(0, os.SEEK_END))
-                    source.seek(0)
-                    with archive.open(member, "w") as sink:
-                        shutil.copyfileobj(source, sink, 1 << 22)
-        if draft.stat().st_size > MAX_BYTES:
-            raise UsageError(f"an archive holds at most {MAX_BYTES >> 30} GiB: export fewer runs at a time")
-        os.replace(draft, target)
+        with atomic_write(target) as draft:
+            with zipfile.ZipFile(draft, "x") as archive:
+                archive.writestr(_member(_MANIFEST, 0), json.dumps({"format": FORMAT}))
+                for path in sorted(paths):
+                    with store.open_verified(path) as source:
+                        member = _member(path, source.seek(0, os.SEEK_END))
+                        source.seek(0)
+                        with archive.open(member, "w") as sink:
+                            shutil.copyfileobj(source, sink, 1 << 22)
+            if draft.stat().st_size > MAX_BYTES:
+                raise UsageError(f"an archive holds at most {MAX_BYTES >> 30} GiB: export fewer runs at a time")
     except OSError as error:
         raise UsageError(f"cannot write '{target}': {error.strerror or error}") from error
-    finally:
-        if os.path.exists(draft):
-            draft.unlink()
     return ids
 
 

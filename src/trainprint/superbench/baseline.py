@@ -1,6 +1,5 @@
 """SuperBench's baseline.json: reading it, computing it, and its text."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from trainprint.core.errors import UsageError
+from trainprint.core.json_objects import json_objects
 from trainprint.superbench.diagnosis import judge_values, variance
-from trainprint.superbench.json_objects import json_objects
 from trainprint.superbench.names import is_deterministic, some
 from trainprint.superbench.rules import DiagnosisRule, SummaryRule
 from trainprint.superbench.selection import Selector
@@ -75,10 +74,6 @@ def generate_baseline(
         warnings.append(f"{some(left)} cannot be recomputed from this data, and stays -1.")
     copied = {name: repr(value) for name, value in earlier.items() if name in pinned or name not in computed}
     return dict(sorted((computed | copied).items()))
-
-
-def baseline_text(baseline: Mapping[str, str]) -> str:
-    return "{\n" + ",\n".join(f"  {json.dumps(name)}: {number}" for name, number in baseline.items()) + "\n}"
 
 
 def _find_pools(table: ResultTable, rules: Sequence[SummaryRule], warnings: list[str]) -> list[_Pool]:

@@ -1,13 +1,12 @@
 """The files that the result commands write, under SuperBench's names and in its layouts."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainprint.core.errors import UsageError
-from trainprint.superbench.baseline import baseline_text
+from trainprint.core.files import atomic_write
 from trainprint.superbench.cells import Cell, cell_rows
 from trainprint.superbench.diagnosis import Diagnosis
 from trainprint.superbench.markup import heading, table_lines
@@ -64,34 +63,34 @@ class DiagnosisSheet:
 
 def write_diagnosis(sheet: DiagnosisSheet, folder: Path, file_format: str, digits: int) -> Path:
     path = folder / f"diagnosis_summary.{_extension(file_format)}"
-    with published(path) as draft:
-        if file_format == "excel":
+    if file_format == "excel":
+        with _output_file(path) as draft:
             _diagnosis_workbook(sheet, draft)
-        elif file_format == "json":
-            write_text(draft, _json_array(sheet))
-        elif file_format == "jsonl":
-            names = [*sheet.header[1:], "index"]
-            records = (dict(zip(names, [*cells[1:], cells[0]], strict=True)) for cells in sheet.cells("N/A"))
-            write_text(draft, (json.dumps(record) + "\n" for record in records))
-        else:
-            write_text(draft, table_lines(sheet.header, _for_reading(sheet, digits), file_format) if sheet.rows else ())
+    elif file_format == "json":
+        write_text(path, _json_array(sheet))
+    elif file_format == "jsonl":
+        names = [*sheet.header[1:], "index"]
+        records = (dict(zip(names, [*cells[1:], cells[0]], strict=True)) for cells in sheet.cells("N/A"))
+        write_text(path, (json.dumps(record) + "\n" for record in records))
+    else:
+        write_text(path, table_lines(sheet.header, _for_reading(sheet, digits), file_format) if sheet.rows else ())
     return path
 
 
 def write_summary(table: ResultTable, summary: Mapping[str, list[Figure]], folder: Path, file_format: str) -> Path:
     path = folder / f"results-summary.{_extension(file_format)}"
-    with published(path) as draft:
-        if file_format == "excel":
+    if file_format == "excel":
+        with _output_file(path) as draft:
             _summary_workbook(table, summary, draft)
-        else:
-            write_text(draft, _summary_lines(summary, file_format))
+    else:
+        write_text(path, _summary_lines(summary, file_format))
     return path
 
 
 def write_baseline(baseline: Mapping[str, str], folder: Path) -> Path:
     path = folder / "baseline.json"
-    with published(path) as draft:
-        write_text(draft, [baseline_text(baseline)])
+    lines = (f"  {json.dumps(name)}: {number}" for name, number in baseline.items())
+    write_text(path, ["{\n", ",\n".join(lines), "\n}"])
     return path
 
 
@@ -100,22 +99,17 @@ def _extension(file_format: str) -> str:
 
 
 @contextmanager
-def published(path: Path) -> Iterator[Path]:
-    """A draft that takes the file's place once it is whole."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+def _output_file(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        draft.replace(path)
+        with atomic_write(path) as draft:
+            yield draft
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def write_text(path: Path, pieces: Iterable[str]) -> None:
-    with path.open("w", encoding="utf-8", newline="\n") as file:
+    with _output_file(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(pieces)
 
 

@@ -7,13 +7,12 @@ from pathlib import Path
 import yaml
 
 from trainprint.core.errors import UsageError
-from trainprint.superbench.json_objects import text_chunks
+from trainprint.core.files import bad_line, read_text
+from trainprint.core.yaml_files import parse_yaml
 
 _MAX_CHARACTERS = 1 << 22
-_MAX_DEPTH = 32
 _MAX_VALUES = 500_000
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Entry:
 
     def boolean(self) -> bool | None:
         """None if it is some other word."""
-        return False if self.is_null else _BOOLEANS.get(self.text().lower())
+        return False if self.is_null else yaml.SafeLoader.bool_values.get(self.text().lower())
 
     def items(self) -> list["Entry"]:
         """A list's items; a single value is a list of one."""
@@ -75,59 +74,16 @@ class Entry:
                 for source in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                     merged |= self._pairs(source)
             elif name in own:
-                raise UsageError(f"{self.path}, line {line}: '{name}' is given twice; one would be ignored.")
+                raise bad_line(self.path, line, f"'{name}' is given twice; one would be ignored.")
             else:
                 own[name] = (line, value)
         return merged | own
 
 
 def read_yaml(path: Path) -> Entry:
-    text = "".join(text_chunks(path, _MAX_CHARACTERS, _MAX_CHARACTERS))
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # Rules are often pasted from a web page.
-    try:
-        _check_bounds(text, path)
-        root = yaml.compose(text, _LOADER)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = (
-            " A criteria with ': ' in it needs quotes."
-            if "lambda" in "".join(text.split("\n")[line - 1 : line])
-            else ""
-        )
-        cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise UsageError(f"{path}, line {line}: not valid YAML ({cause}).{hint}") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path}: not valid YAML ({' '.join(str(error).split())}).") from error
+    # Rules that were pasted from a web page are often indented with no-break spaces.
+    text = read_text(path, _MAX_CHARACTERS).replace("\N{NO-BREAK SPACE}", " ")
+    root = parse_yaml(path, text, _LOADER, _MAX_VALUES)
     if root is None:
         raise UsageError(f"{path} holds no rules.")
     return Entry(path, 1, "the file", root)
-
-
-def _check_bounds(text: str, path: Path) -> None:
-    """Measures the document as it would be with its aliases spelt out, without spelling them out."""
-    anchored: dict[str | None, tuple[int, int]] = {}
-    open_nodes: list[tuple[str | None, int]] = []
-    heights, total = [0], 0
-    for event in yaml.parse(text, _LOADER):
-        place = f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}"
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, total))
-            heights.append(0)
-            total += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), height = open_nodes.pop(), heights.pop() + 1
-            anchored[anchor] = (total - before, height)
-            heights[-1] = max(heights[-1], height)
-        elif isinstance(event, yaml.ScalarEvent):
-            size = 1 + len(event.value) // 100
-            anchored[event.anchor] = (size, 0)
-            total += size
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchored:
-                raise UsageError(f"{place}: the alias *{event.anchor} is undefined, or refers to itself.")
-            size, height = anchored[event.anchor]
-            heights[-1], total = max(heights[-1], height), total + size
-        if len(open_nodes) + heights[-1] > _MAX_DEPTH:
-            raise UsageError(f"{place}: nested more than {_MAX_DEPTH} deep.")
-        if total > _MAX_VALUES:
-            raise UsageError(f"{place}: more than {_MAX_VALUES:,} values, with aliases spelt out.")

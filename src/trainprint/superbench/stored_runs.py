@@ -14,7 +14,7 @@ from trainprint.metrics.sampling import is_sample_step
 from trainprint.metrics.summary import summarize_times
 from trainprint.store.records import Run
 from trainprint.store.store import Store
-from trainprint.superbench.outputs import published, write_text
+from trainprint.superbench.outputs import write_text
 
 _BENCHMARK = "model-benchmarks:example:determinism"
 _RETURN_CODES = {"complete": 0, "timed_out": 124}
@@ -86,11 +86,9 @@ def by_node(results: Sequence[Result]) -> dict[str, dict[str, float | None]]:
 
 def write_results(results: Sequence[Result], folder: Path) -> list[Path]:
     summary, full = folder / "results-summary.jsonl", folder / "results-full.json"
-    with published(summary) as draft:
-        write_text(draft, (json.dumps({**metrics, "node": node}) + "\n" for node, metrics in by_node(results).items()))
+    write_text(summary, (json.dumps({**metrics, "node": node}) + "\n" for node, metrics in by_node(results).items()))
     objects = list(map(_in_full, results))
-    with published(full) as draft:
-        write_text(draft, [json.dumps(objects[0] if len(objects) == 1 else objects, indent=2)])
+    write_text(full, [json.dumps(objects[0] if len(objects) == 1 else objects, indent=2)])
     return [summary, full]
 
 

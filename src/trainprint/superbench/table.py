@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainprint.core.errors import UsageError, did_you_mean
-from trainprint.superbench.json_objects import JsonObject, json_objects
+from trainprint.core.json_objects import JsonObject, json_objects
 from trainprint.superbench.names import is_deterministic
 
 Floats = NDArray[np.float64]

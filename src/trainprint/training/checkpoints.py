@@ -7,7 +7,6 @@ import hashlib
 import os
 import pickle
 import random
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +17,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from trainprint.core.errors import StoreError, UsageError
+from trainprint.core.files import atomic_write
 
 FORMAT = 1
 _ONE_RANK = {"ranks": 1}
@@ -47,18 +47,13 @@ def save_checkpoint(
         "scaler": scaler.state_dict(),
         "generators": _generator_states(_device_of(model)),
     }
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("w+b") as file:
-                torch.save(state, file)
-                file.write(_trailer(file, file.tell()))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic_write(path) as draft, draft.open("w+b") as file:
+            torch.save(state, file)
+            file.write(_trailer(file, file.tell()))
+            file.flush()
+            os.fsync(file.fileno())
     except (OSError, RuntimeError) as error:
         raise StoreError(f"Cannot write the checkpoint {path}: {error}") from error
 

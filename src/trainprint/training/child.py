@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainprint.core.errors import EvidenceError, UsageError, did_you_mean
+from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.core.job_dir import ANSWER, LOST_CONTACT, ROLL_CALL, JobDir, RankInfo
 from trainprint.core.plan import Plan
 from trainprint.recorder.spool import Spool, Summary
@@ -99,8 +99,7 @@ def build_parallelism(settings: "Settings", rank_info: RankInfo | None, job_dir:
 
 
 def build_workload(settings: "Settings") -> "Workload":
-    from pydantic import ValidationError
-
+    from trainprint.core.validation import validated
     from trainprint.workloads.base import Workload
 
     described = settings.workload
@@ -113,15 +112,7 @@ def build_workload(settings: "Settings") -> "Workload":
         raise UsageError(f"cannot load the workload's _target_ '{described.target}': {error}") from error
     if not (isinstance(kind, type) and issubclass(kind, Workload)):
         raise UsageError(f"the _target_ '{described.target}' is not a subclass of trainprint.workloads.base.Workload")
-    try:
-        return kind.model_validate(described.options)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(["workload", *map(str, problem["loc"])])
-        if problem["type"] == "extra_forbidden":
-            known = [f"workload.{name}" for name in kind.model_fields]
-            raise UsageError(f"there is no setting '{key}'.{did_you_mean(key, known)}") from error
-        raise UsageError(f"{key}: {problem['msg'].removeprefix('Value error, ')}") from error
+    return validated(kind, "workload", described.options)
 
 
 def _users_code(settings: "Settings") -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """What the child process of a built-in workload is told. It may be started before this is known, and waits for it."""
 
-import os
 import time
 from pathlib import Path
 from typing import Self
 
+from trainprint.core.files import atomic_write
 from trainprint.core.job_dir import JobDir
 from trainprint.core.settings import Section, Settings
 
@@ -17,8 +17,8 @@ class Job(Section):
     """Of the prepared data, which lies beside the job's file."""
 
     def release(self, folder: Path) -> None:
-        (folder / "job.draft").write_text(self.model_dump_json())
-        os.replace(folder / "job.draft", folder / JOB_FILE)
+        with atomic_write(folder / JOB_FILE) as draft:
+            draft.write_text(self.model_dump_json())
 
     @classmethod
     def wait_for(cls, folder: Path) -> Self:
