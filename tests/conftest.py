@@ -1,20 +1,66 @@
 import fcntl
+import functools
 import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.forking import routing
 from tests.support import Cli
 from trainprint.core.offline import switch_off_telemetry
+from trainprint.core.plan import NUMERIC_VARIABLES
+
+FORK_FOLDER = "TRAINPRINT_TEST_FORK_FOLDER"
+USERS_GPUS = "TRAINPRINT_TEST_GPUS"
 
 switch_off_telemetry()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for variable in ("CI", "TRAINPRINT_STORE", "PREFECT_API_URL"):
     os.environ.pop(variable, None)
+# xdist's workers inherit an environment in which the GPUs are hidden already.
+os.environ.setdefault(USERS_GPUS, os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        folder = os.environ[FORK_FOLDER] = tempfile.mkdtemp(prefix="forks-")
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+        routing.prepare(folder, NUMERIC_VARIABLES)
+    routing.install(os.environ[FORK_FOLDER])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Apply the `real_start` and `gpu` markers. A fixture could not, since a module's fixtures are set up before it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("real_start"):
+            patch.setenv(routing.REAL_START, "1")
+        if item.get_closest_marker("gpu"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", os.environ[USERS_GPUS])
+            if os.environ[USERS_GPUS] == "all":
+                patch.delenv("CUDA_VISIBLE_DEVICES")
+        return (yield)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_gpu():
+        pytest.skip("there is no GPU")
+
+
+@functools.cache
+def _has_gpu():
+    """Ask in another process, since this one's torch may have found the GPUs hidden and would remember that."""
+    return subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode == 0
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +89,14 @@ def _cores(request, shared_folder):
 @pytest.fixture
 def cli(tmp_path) -> Cli:
     return Cli(tmp_path / "store")
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Write a user's script, and return the words that run it: `cli("run", "orchestrator=none", *script(source))`."""
+
+    def write(source, name="train.py"):
+        (tmp_path / name).write_text(textwrap.dedent(source))
+        return "--", sys.executable, tmp_path / name
+
+    return write

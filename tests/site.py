@@ -7,6 +7,7 @@ import time
 
 import httpx
 
+from tests.forking.routing import REAL_START
 from tests.support import COMMAND
 
 PASSWORD = "pw-5f1c"
@@ -20,15 +21,15 @@ class Site:
         self.variables = os.environ | {
             "PREFECT_HOME": str(folder / "prefect"),
             "PREFECT_API_AUTH_STRING": f"me:{PASSWORD}",
-            "PREFECT_WORKER_QUERY_SECONDS": "2",
+            "PREFECT_WORKER_QUERY_SECONDS": "1",
         }
 
     def start(self, name, *words):
         with open(self.folder / f"{name}.out", "w") as out, open(self.folder / f"{name}.err", "w") as err:
             command = [*COMMAND, *words, "--json"]
-            self.processes[name] = subprocess.Popen(
-                command, cwd=self.folder, env=self.variables, stdout=out, stderr=err
-            )
+            # A test looks at the server's child processes, and a stand-in has none.
+            variables = self.variables | ({REAL_START: "1"} if words[0] == "server" else {})
+            self.processes[name] = subprocess.Popen(command, cwd=self.folder, env=variables, stdout=out, stderr=err)
 
     def stop(self):
         for process in reversed(self.processes.values()):
@@ -84,5 +85,5 @@ def eventually(find, seconds=400):
     deadline = time.monotonic() + seconds
     while not (found := find()):
         assert time.monotonic() < deadline
-        time.sleep(1)
+        time.sleep(0.2)
     return found

@@ -31,8 +31,12 @@ def test_kernels_compile_for_ampere_hopper_and_amd(tmp_path):
     run_as_program(compile_ahead_of_time, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_kernel_equals_the_reference_on_a_gpu():
+    run_as_program(run_on_a_gpu)
+
+
+def run_on_a_gpu():
     hold_to_reference(torch.device("cuda", 0))
 
 

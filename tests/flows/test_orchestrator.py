@@ -80,6 +80,7 @@ def test_a_server_that_does_not_answer_is_named(tmp_path):
     assert (done.returncode, "does not answer" in done.stderr, "Traceback" in done.stderr) == (3, True, False)
 
 
+@pytest.mark.real_start
 @pytest.mark.parametrize(
     ("number", "orchestrator"), [(signal.SIGINT, "prefect"), (signal.SIGTERM, "prefect"), (signal.SIGTERM, "none")]
 )

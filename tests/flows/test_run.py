@@ -184,12 +184,11 @@ def test_a_crash_is_inconclusive_with_its_log_unless_a_digest_went_wrong_first(q
     assert outcome(quirky("run", *QUIRKY, "fault.step=1")) == (1, "corrupt", None, "drain")
 
 
-@pytest.mark.alone
 def test_a_hang_is_inconclusive_with_its_log(quirky, monkeypatch):
     monkeypatch.setenv("QUIRK", "hang")
-    result = quirky("run", *QUIRKY, "timeout=10")
+    result = quirky("run", *QUIRKY, "timeout=5")
     assert outcome(result) == (3, "inconclusive", None, "retry")
-    assert "no step for 10 s" in result.json["reason"] and "about to hang" in result.err
+    assert "no step for 5 s" in result.json["reason"] and "about to hang" in result.err
 
 
 def test_runs_that_disagree_make_no_baseline(cli, monkeypatch):

@@ -7,7 +7,7 @@ from tests.launch.forked import Forked
 
 @pytest.fixture
 def forked(monkeypatch):
-    """Ranks start in a tenth of the time. Call it with each rank's host, to pretend that there are several."""
+    """Start ranks with no torchrun. Call it with each rank's host, to pretend that there are several."""
 
     def place(*nodes):
         monkeypatch.setattr("trainprint.launch.execution.launch_ranks", partial(Forked, nodes=nodes))

@@ -1,14 +1,12 @@
-"""A launcher for tests: real ranks on loopback, forked from one process that has loaded torch already."""
+"""A launcher for tests. It starts real ranks on loopback with no torchrun, and can pretend that their hosts differ."""
 
-import multiprocessing
-import os
+import subprocess
 import time
 from pathlib import Path
 
 from trainprint.core.job_dir import EXIT, JobDir, RankInfo
-
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "trainprint.training.loop", "trainprint.store.parquet", "pandas"])
+from trainprint.launch.launchers import environment
+from trainprint.launch.rank_supervisor import child_command
 
 
 class Forked:
@@ -17,35 +15,25 @@ class Forked:
 
     def __init__(self, settings, plan, changes, nodes=None):
         count, self._job_dir = settings.engine.ranks, JobDir(Path(plan.folder))
-        self._seats = [
-            RankInfo(rank, count, rank, count, nodes[rank] if nodes else settings.node) for rank in range(count)
-        ]
-        variables = dict(os.environ)
-        self._ranks = [
-            _CONTEXT.Process(target=_rank, args=(self._job_dir.folder, rank_info, variables))
-            for rank_info in self._seats
-        ]
-        for rank in self._ranks:
-            rank.start()
+        self._processes = {}
+        for rank in range(count):
+            rank_info = RankInfo(rank, count, rank, count, nodes[rank] if nodes else settings.node)
+            with (self._job_dir.folder / f"rank-{rank}.log").open("ab") as log:
+                self._processes[rank_info] = subprocess.Popen(
+                    child_command(self._job_dir.folder, rank_info),
+                    env=environment(plan, changes),
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                )
 
     def wait(self, seconds):
         time.sleep(0.02)
-        for rank_info, rank in zip(self._seats, self._ranks, strict=True):
-            if rank.exitcode is not None:
-                self._job_dir.post_for(rank_info.rank, EXIT, {"code": rank.exitcode, "node": rank_info.node})
+        for rank_info, process in self._processes.items():
+            if process.poll() is not None:
+                self._job_dir.post_for(rank_info.rank, EXIT, {"code": process.returncode, "node": rank_info.node})
 
     def stop(self):
-        for rank in self._ranks:
-            rank.kill()
-            rank.join()
-
-
-def _rank(folder, rank_info, variables):
-    from trainprint.training.child import main
-
-    os.environ.clear()
-    os.environ.update(variables)
-    log = os.open(folder / f"rank-{rank_info.rank}.log", os.O_WRONLY | os.O_CREAT)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    os._exit(main(folder, rank_info))
+        for process in self._processes.values():
+            process.kill()
+            process.communicate()

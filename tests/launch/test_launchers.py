@@ -35,6 +35,7 @@ def test_ddp_mpi_and_slurm_share_a_baseline_and_a_fingerprint(cli, scratch):
     assert cli("run", *SMALL, "engine=mpi", f"engine.hostfile={scratch}/none").code == 2
 
 
+@pytest.mark.real_start
 def test_a_killed_rank_is_named_and_all_listened_on_loopback(cli, scratch, monkeypatch):
     monkeypatch.setenv("TROUBLE", "SIGKILL")
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
@@ -53,6 +54,7 @@ def test_a_frozen_rank_is_named_under_mpi(cli, scratch, monkeypatch):
     assert "rank 1 on n hung" in result.json["reason"] and "rank 0" not in result.json["reason"]
 
 
+@pytest.mark.real_start
 def test_ctrl_c_cancels_a_slurm_job(tmp_path, scratch):
     engine = ["engine=slurm", "engine.executor=local", f"engine.folder={scratch}"]
     command = [*COMMAND, "record", *TROUBLED, *engine, "steps=1000000", "--store", str(tmp_path / "store")]

@@ -38,7 +38,8 @@ class Troubled(SyntheticWorkload):
 
 
 def _make_trouble(trouble):
-    print(f"addresses: {sorted(_listening_addresses())}", flush=True)
+    if trouble == "SIGKILL":
+        print(f"addresses: {sorted(_listening_addresses())}", flush=True)
     if trouble == "raise":
         raise ValueError("the planted error")
     if trouble == "hang":
@@ -50,5 +51,5 @@ def _make_trouble(trouble):
 def _listening_addresses():
     """Of this job's launcher and all its ranks."""
     launcher = psutil.Process().parent().parent()
-    family = [launcher, *launcher.children(recursive=True)] if "TRAINPRINT_JOB" in os.environ else []
+    family = [launcher, *launcher.children(recursive=True)]
     return {each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"}
