@@ -1,4 +1,4 @@
-"""Looks over a user's --config-dir before Hydra reads it."""
+"""Validates a user's --config-dir before Hydra reads it."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -15,7 +15,7 @@ _MAX_VALUES = 100_000
 
 
 def check_config_dir(folder: Path) -> Path:
-    """Its absolute path."""
+    """Validate `--config-dir` and return its absolute path."""
     folder = folder.expanduser().absolute()
     if not folder.is_dir():
         raise UsageError(f"--config-dir {folder} is not a folder")

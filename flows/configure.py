@@ -1,4 +1,4 @@
-"""From Hydra's groups and the user's overrides to validated settings."""
+"""Composes Hydra's config groups and the user's overrides into validated settings."""
 
 import itertools
 import math
@@ -31,8 +31,8 @@ _GROUPS = ("workload", "precision", "engine", "expectations")
 _SECTIONS = (*_GROUPS, "data", "checkpoint", "baseline")
 _PATHS = ("data.train", "data.eval", "init_from", "resume", "checkpoint.dir")
 # Hydra would read node=1e3 as a number, and would not read node=gpu[01] at all.
-_TEXT = {"name", "node", "fault.tensor", "fault.node", *_PATHS}
-_TEXT |= {"engine.rendezvous", "engine.hostfile", "engine.folder", "engine.partition", "engine.nodelist"}
+_TEXT_KEYS = {"name", "node", "fault.tensor", "fault.node", *_PATHS}
+_TEXT_KEYS |= {"engine.rendezvous", "engine.hostfile", "engine.folder", "engine.partition", "engine.nodelist"}
 _NOT_FOR_SCRIPTS = {
     *("workload", "size", "action", "epochs", "batch_size", "precision", "device", "engine"),
     *("init_from", "resume", "checkpoint", "data.text_column", "data.label_column"),
@@ -51,7 +51,7 @@ def configure(overrides: Sequence[str], *, script: Sequence[str] = (), config_di
 def configure_sweep(
     overrides: Sequence[str], *, script: Sequence[str] = (), config_dir: Path | None = None, sweep: bool = True
 ) -> list[tuple[list[str], Settings]]:
-    """Each job's swept overrides and its settings. All are validated before any runs."""
+    """Return each job's swept overrides and its settings. All jobs are validated before any of them runs."""
     config_dir = config_dir and check_config_dir(config_dir)
     searchpath = [f"hydra.searchpath=[{_quoted(f'file://{config_dir}')}]"] if config_dir else []
     with initialize_config_module("trainprint.conf", version_base="1.3"):
@@ -79,7 +79,7 @@ def _expand(override: str, sweep: bool) -> list[str]:
         raise UsageError(f"'{override}' is not KEY=VALUE. A script's command goes after '--'.")
     if key_of_override(override).split(".")[0].split("/")[0] == "hydra":
         raise UsageError(f"'{prefixed_key}' is one of Hydra's own settings, which trainprint does not use")
-    if key_of_override(override) in _TEXT and value != "null" and not value.startswith(("'", '"')):
+    if key_of_override(override) in _TEXT_KEYS and value != "null" and not value.startswith(("'", '"')):
         return [f"{prefixed_key}={_quoted(text)}" for text in (value.split(",") if sweep else [value])]
     try:
         parsed = OverridesParser.create(GlobalHydra.instance().config_loader()).parse_overrides([override])[0]
@@ -103,12 +103,12 @@ def _quoted(text: str) -> str:
 
 def _settings(overrides: Sequence[str], searchpath: list[str], script: list[str], config_dir: Path | None) -> Settings:
     keys = [key_of_override(override) for override in overrides]
-    for key in keys if script else ():
-        if key in _NOT_FOR_SCRIPTS or key.split(".")[0] in _NOT_FOR_SCRIPTS:
+    for key in keys:
+        if script and (key in _NOT_FOR_SCRIPTS or key.split(".")[0] in _NOT_FOR_SCRIPTS):
             raise UsageError(f"'{key}' is a setting of the built-in training loop. A script decides that itself.")
     if not script and "first_step" in keys:
         raise UsageError("first_step numbers a script's steps. A built-in workload takes it from resume=CHECKPOINT.")
-    with _explained(overrides, searchpath):
+    with _explain_hydra_errors(overrides, searchpath):
         config = compose("config", [*searchpath, *overrides], return_hydra_config=True)
         workload_name = config.hydra.runtime.choices.workload
         values: Any = OmegaConf.to_container(
@@ -120,12 +120,12 @@ def _settings(overrides: Sequence[str], searchpath: list[str], script: list[str]
     for name, section in sections.items():
         if not isinstance(section, dict):
             raise UsageError(f"'{name}' holds several settings, and cannot be {section!r}. Set {name}.KEY=VALUE.")
-    values = _resolved(values, workload_name, script) | {"config_dir": config_dir}
+    values = _with_defaults(values, workload_name, script) | {"config_dir": config_dir}
     return validated(Settings, "", values, known=[key for key in known if key not in keys])
 
 
-def _resolved(values: dict[str, Any], workload_name: str, script: list[str]) -> dict[str, Any]:
-    """Fills in every default that depends on the workload or the machine."""
+def _with_defaults(values: dict[str, Any], workload_name: str, script: list[str]) -> dict[str, Any]:
+    """Fill in every default that depends on the workload or the machine."""
     options = values.pop("workload")
     presets: dict[str, Any] = _PRESETS | ({"steps": None, "batch_size": None} if script else options.pop("presets", {}))
     if values["steps"] is not None or values["epochs"] is not None:
@@ -160,7 +160,7 @@ def _resolved(values: dict[str, Any], workload_name: str, script: list[str]) -> 
 
 
 @contextmanager
-def _explained(overrides: Sequence[str], searchpath: list[str]) -> Iterator[None]:
+def _explain_hydra_errors(overrides: Sequence[str], searchpath: list[str]) -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:

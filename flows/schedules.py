@@ -1,4 +1,4 @@
-"""Schedules as Prefect deployments: applies, lists and removes them."""
+"""Applies, lists and removes schedules, which are Prefect deployments."""
 
 import hashlib
 import itertools
@@ -27,14 +27,14 @@ _TIMES_SAMPLED = 400
 
 
 def timetable(schedule: ScheduleSettings) -> tuple[CronSchedule | IntervalSchedule, timedelta]:
-    """Prefect's form of it, and the longest wait between two runs."""
+    """Return the schedule in Prefect's form, and the longest wait between two of its runs."""
     if schedule.interval:
         midnight = datetime(2020, 1, 1, tzinfo=ZoneInfo(schedule.timezone))
         gap = duration(schedule.interval)
         return IntervalSchedule(interval=gap, anchor_date=midnight, timezone=schedule.timezone), gap
     try:
         cron = CronSchedule(cron=schedule.cron or "", timezone=schedule.timezone)
-        # Days and hours apart, so that "every minute on weekdays" is seen to pause for the weekend.
+        # Also sample it hourly, or 400 times of "every minute on weekdays" would never reach the weekend's pause.
         fields = cron.cron.split()
         variants = [cron.cron, *([" ".join(["0", *fields[1:]])] if len(fields) == 5 else [])]
         gaps = []
@@ -43,14 +43,14 @@ def timetable(schedule: ScheduleSettings) -> tuple[CronSchedule | IntervalSchedu
             sample = [times.get_next(datetime) for _ in range(_TIMES_SAMPLED)]
             gaps.append(max(later - earlier for earlier, later in itertools.pairwise(sample)))
     except ValueError as error:
-        raise UsageError(f"schedule.cron='{schedule.cron}' names no time. It is like '0 3 * * *'.") from error
+        raise UsageError(f"schedule.cron='{schedule.cron}' is not a cron time such as '0 3 * * *'.") from error
     longest = gaps[-1] if gaps[-1] > timedelta(hours=1) else gaps[0]
     # The night on which the clocks go back is an hour longer.
-    return cron, longest + timedelta(hours=schedule.timezone != "UTC")
+    return cron, longest if schedule.timezone == "UTC" else longest + timedelta(hours=1)
 
 
 def apply(schedule: ScheduleSettings, job: JobForm, fleet: FleetSettings, nodes: str | None, node: str) -> str:
-    """created, updated or unchanged. `nodes` is for a fleet's schedule, and `node` for one machine's."""
+    """Deploy a schedule for a fleet's `nodes` or for one `node`. Return "created", "updated" or "unchanged"."""
     times, gap = timetable(schedule)
     patience = gap + duration(schedule.grace) + (2 * duration(fleet.deadline) if schedule.fleet else timedelta())
     flow = check_fleet if schedule.fleet else check_machine
@@ -84,7 +84,9 @@ def apply(schedule: ScheduleSettings, job: JobForm, fleet: FleetSettings, nodes:
                 description=(flow.description or "").partition("\n")[0],
             )
         alerts.watch_for_silence(api, schedule.name, patience)
-    return "unchanged" if is_same else "updated" if old else "created"
+    if old is None:
+        return "created"
+    return "unchanged" if is_same else "updated"
 
 
 def listing() -> list[dict[str, Any]]:

@@ -96,13 +96,13 @@ MULTI = RULES.replace("variance", "multi_rules").replace("x > 1", 'x["later"] > 
         ("rules", RULES.replace("'", ""), "needs quotes"),
         ("rules", RULES.replace("criteria", "comment"), "has no 'criteria'.\n"),
         ("rules", RULES.replace("x > 1", "open(x)"), "line 5: rule 'high': 'criteria' is refused: the call of 'open'"),
-        ("rules", RULES.replace("x > 1", "x + 1"), "no True or False"),
+        ("rules", RULES.replace("x > 1", "x + 1"), "not give True or False"),
         ("rules", RULES.replace("variance", "varience"), "Did you mean 'variance'?"),
         ("rules", RULES.replace("High", "[High]"), "line 6: rule 'high': 'categories' must be a single string"),
         ("rules", RULES + "      store: maybe", "must be true or false"),
         ("rules", RULES + RULES.partition("rules:\n")[2], "line 8: 'high' is given twice"),
-        ("rules", MULTI, "'later', which is no earlier rule"),
-        ("rules", RULES.replace("a/", "a/("), "line 7: rule 'high': 'a/(' is no valid regular expression"),
+        ("rules", MULTI, "'later', which is not an earlier rule"),
+        ("rules", RULES.replace("a/", "a/("), "line 7: rule 'high': 'a/(' is not a valid regular expression"),
         ("rules", RULES.replace("a/", "a/(t{999}){999}"), "too many counted repeats"),
         ("rules", ALIASES + RULES, "once its aliases are expanded"),
         ("rules", "a: &a [*a]", "refers to itself"),
@@ -132,7 +132,7 @@ def test_bad_summary_rules_exit_2(result, command, rule, cause):
 
 
 def test_a_runaway_expression_is_stopped(result, monkeypatch):
-    monkeypatch.setattr(selection, "_MAX_SECONDS_A_MATCH", 0.05)
+    monkeypatch.setattr(selection, "_MAX_SECONDS_PER_MATCH", 0.05)
     done = diagnose(result, {"n": {"a/" + "t" * 80 + "!": 1}}, RULES.replace("a/", "a/(t|tt)+$"))
     assert done.code == 2 and "takes too long" in done.err
 

@@ -44,7 +44,7 @@ def register(commands: Commands) -> None:
     baseline = _add(group, "generate-baseline", _generate_baseline, "Compute baseline.json from many nodes.")
     _add_file(baseline, "--summary-rule-file", "-sr", "the rules that choose and pool metrics", required=True)
     _add_file(baseline, "--diagnosis-rule-file", "-dr", "rules by which outliers are dropped (fix_threshold)")
-    _add_file(baseline, "--baseline-file", "-b", "an earlier baseline, whose values stand unless they are -1")
+    _add_file(baseline, "--baseline-file", "-b", "an earlier baseline, whose values are kept unless they are -1")
 
 
 def _add(group: Commands, name: str, handler: _Handler, summary: str) -> argparse.ArgumentParser:
@@ -80,7 +80,7 @@ def _digits(text: str) -> int:
 
 
 def _with_warnings(handler: _Handler, args: argparse.Namespace) -> int:
-    """Warnings are shown when the command fails too, since they often say why."""
+    """Run a command and print its warnings, even if it fails, since they often explain the failure."""
     args.output_dir = args.output_dir or Path("outputs", datetime.now().strftime("%Y-%m-%d_%H-%M-%S"))
     warnings: list[str] = []
     try:
@@ -93,7 +93,7 @@ def _with_warnings(handler: _Handler, args: argparse.Namespace) -> int:
 
 
 def _load_table(args: argparse.Namespace) -> "ResultTable":
-    """Every source of results enters here, through `TableBuilder.add`."""
+    """Read the results from the data files, the store, or both."""
     from trainprint.superbench.table import TableBuilder, read_data_files
 
     builder = TableBuilder()
@@ -110,7 +110,7 @@ def _load_table(args: argparse.Namespace) -> "ResultTable":
 
 
 def _rule_file(path: Path, kind: str) -> Path:
-    """`determinism` names the rules that come with trainprint, unless there is such a file."""
+    """Resolve `determinism` to the rules that come with trainprint, unless a file has that name."""
     if str(path) != "determinism" or path.is_file():
         return path
     return Path(str(files("trainprint.conf")), "superbench", f"determinism-{kind}.yaml")
@@ -147,10 +147,11 @@ def _verdict_lines(nodes: Sequence["Judgement"]) -> list[str]:
     rejected = sum(node.verdict == "rejected" for node in failed)
     counts = f"{len(nodes) - len(failed)} accepted, {rejected} rejected"
     if rejected < len(failed):
-        counts += f", {len(failed) - rejected} inconclusive (the baseline or a rule needs mending)"
-    lines = [f"{nodes[0].verdict.upper()}: of {len(nodes)} node{'s' * (len(nodes) != 1)}, {counts}."]
+        counts += f", {len(failed) - rejected} inconclusive (the baseline or a rule needs fixing)"
+    noun = "node" if len(nodes) == 1 else "nodes"
+    lines = [f"{nodes[0].verdict.upper()}: of {len(nodes)} {noun}, {counts}."]
     for node in failed[:_MAX_NODES_SHOWN]:
-        details = node.details[:_MAX_DETAIL_SHOWN] + "..." * (len(node.details) > _MAX_DETAIL_SHOWN)
+        details = node.details if len(node.details) <= _MAX_DETAIL_SHOWN else f"{node.details[:_MAX_DETAIL_SHOWN]}..."
         lines.append(f"  {node.node}  [{', '.join(node.categories)}]  {details}")
     if len(failed) > _MAX_NODES_SHOWN:
         lines.append(f"  and {len(failed) - _MAX_NODES_SHOWN} more")

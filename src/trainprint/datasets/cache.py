@@ -1,4 +1,4 @@
-"""Prepared data in the store, under the hash of what it was made from."""
+"""Caches prepared data in the store, keyed by a hash of its source files and options."""
 
 import hashlib
 import json
@@ -22,11 +22,12 @@ class PreparedData:
 
 
 def prepared_data(settings: Settings, store: Store, validate: Callable[[pa.Table], None]) -> PreparedData | None:
-    """Only what passed `validate` is cached, and the expectations are part of its name. None for synthetic data."""
+    """Load the job's data from the cache, or prepare, validate and cache it. Return None for synthetic data."""
     workload, data = settings.workload, settings.data
     if workload is None or workload.reads is None:
         return None
     request = DataRequest(workload.reads, data.train, data.eval, data.text_column, data.label_column, workload.options)
+    # The expectations are part of the key, since a cached table is not validated again.
     key = json.dumps([source_key(request), settings.expectations.data], sort_keys=True)
     path = hashed_path("data", hashlib.sha256(key.encode()).hexdigest())
     try:

@@ -18,7 +18,7 @@ def checked_data(settings: Settings, store: Store) -> PreparedData | None:
     return prepared_data(settings, store, lambda table: require_good_data(table, settings.expectations.data))
 
 
-def require_good_data(table: pa.Table, users: Sequence[Expectation]) -> None:
+def require_good_data(table: pa.Table, user_expectations: Sequence[Expectation]) -> None:
     import pandas as pd
 
     description = describe(table)
@@ -36,5 +36,6 @@ def require_good_data(table: pa.Table, users: Sequence[Expectation]) -> None:
     if "dense" in table.column_names:
         frame["largest_dense"] = abs(column_values(table, "dense")).max(axis=1).astype("float64")
         suite += within("largest_dense", 0, sys.float_info.max)
-    if failed := [outcome for outcome in gx.validate("data", frame, [*suite, *users]) if not outcome.success]:
-        raise UsageError(f"the data set '{description.name}' fails {failed[0]}")
+    for outcome in gx.validate("data", frame, [*suite, *user_expectations]):
+        if not outcome.success:
+            raise UsageError(f"the data set '{description.name}' fails {outcome}")

@@ -11,7 +11,7 @@ from trainprint.core.text import quote
 from trainprint.datasets.grids import Grid, Row
 
 Column = str | int | None
-"""A name, a position counted from 1, or None to have it found."""
+"""A column's name, its position counted from 1, or None to detect it."""
 
 _USUAL_NAMES = {
     "text": ("sentence", "text", "review", "content", "utterance"),
@@ -20,8 +20,8 @@ _USUAL_NAMES = {
 _MISSING_LABELS = ("", "n/a", "#n/a", "nan", "null", "\\n")
 _NUMBER = re.compile(r"[+-]?\d{1,18}(?:[.,]\d*)?(?:[eE][+-]?\d{1,2})?")
 _SUMMARY_WORDS = ("total", "totals", "grand total", "sum")
-_ROWS_ABOVE_HEADER = 20
-_ROWS_TO_JUDGE_BY = 1_000
+_MAX_TITLE_ROWS = 20
+_ROWS_SAMPLED = 1_000
 
 
 class Example(NamedTuple):
@@ -32,11 +32,11 @@ class Example(NamedTuple):
 
 def find_examples(grid: Grid, text_column: Column, label_column: Column) -> list[Example]:
     grid = _split_off_named_header(grid, text_column, label_column)
-    table = [row for row in grid.rows[:_ROWS_TO_JUDGE_BY] if len(row.cells) > 1]
+    table = [row for row in grid.rows[:_ROWS_SAMPLED] if len(row.cells) > 1]
     if not grid.rows:
         raise UsageError(f"{grid.path} has a header and no rows.")
     if not table:
-        raise grid.error(grid.rows[0], "expected a sentence and a label, parted by a tab, a comma or a semicolon.")
+        raise grid.error(grid.rows[0], "expected a sentence and a label, separated by a tab, a comma or a semicolon.")
     width = len(grid.names) if grid.names else Counter(len(row.cells) for row in table).most_common(1)[0][0]
     text = _chosen_column(grid, "text", text_column, width)
     label = _chosen_column(grid, "label", label_column, width)
@@ -54,34 +54,34 @@ def find_examples(grid: Grid, text_column: Column, label_column: Column) -> list
     return examples
 
 
-def _fold(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name.casefold()).strip(" \"'#")
 
 
 def _split_off_named_header(grid: Grid, text_column: Column, label_column: Column) -> Grid:
-    """A row that names both columns is the header, and whatever stands above it is a title."""
+    """Take the row that names both columns as the header, and drop any title rows above it."""
     if grid.names is not None:
         return grid
-    asked = {_fold(column) for column in (text_column, label_column) if isinstance(column, str)}
-    for index, row in enumerate(grid.rows[:_ROWS_ABOVE_HEADER]):
-        names = [_fold(cell) for cell in row.cells]
+    asked = {_normalize_name(column) for column in (text_column, label_column) if isinstance(column, str)}
+    for index, row in enumerate(grid.rows[:_MAX_TITLE_ROWS]):
+        names = [_normalize_name(cell) for cell in row.cells]
         is_first = all(len(above.cells) == 1 for above in grid.rows[:index])
         has_usual = [any(name in usual for name in names) for usual in _USUAL_NAMES.values()]
         if len(names) > 1 and (all(has_usual) or (is_first and asked.intersection(names))):
-            # Files that were joined end to end repeat their header.
+            # Concatenated files repeat their header.
             rows = [below for below in grid.rows[index + 1 :] if below.cells != row.cells]
             return replace(grid, names=row.cells, rows=rows)
     return grid
 
 
 def _chosen_column(grid: Grid, role: str, setting: Column, width: int) -> int | None:
-    """The column that the setting or a usual name points to."""
+    """Return the column that the setting selects, or else the one with a usual name, or None."""
     if isinstance(setting, int):
         if not 1 <= setting <= width:
             raise UsageError(f"data.{role}_column={setting}, but {grid.path} has columns 1 to {width}.")
         return setting - 1
-    wanted = _USUAL_NAMES[role] if setting is None else (_fold(setting),)
-    found = [column for column, name in enumerate(grid.names or []) if _fold(name) in wanted]
+    wanted = _USUAL_NAMES[role] if setting is None else (_normalize_name(setting),)
+    found = [column for column, name in enumerate(grid.names or []) if _normalize_name(name) in wanted]
     if len(found) > 1:
         raise _ambiguous(grid, role, found)
     if not found and setting is not None:
@@ -127,7 +127,7 @@ def _guess_label_column(grid: Grid, table: list[Row], width: int, text: int) -> 
 
 
 def _drop_title_and_header(grid: Grid, text: int, label: int) -> list[Row]:
-    """For a file with no header of known names. Only what cannot be a sample is dropped."""
+    """Drop leading rows that cannot be samples, from a file whose header has no known names."""
     start = next(index for index, row in enumerate(grid.rows) if len(row.cells) > 1)
     first, *rest = grid.rows[start:]
     labels = {_parse_label(row.cell(label)) for row in rest}
@@ -148,7 +148,7 @@ def _drop_title_and_header(grid: Grid, text: int, label: int) -> list[Row]:
 
 
 def _parse_label(cell: str) -> int | str:
-    """Spreadsheets turn 1 into 1.0 and true into TRUE; neither makes another class."""
+    """Normalise a label, so that it stays one class when a spreadsheet turns 1 into 1.0 or true into TRUE."""
     cell = cell.strip("\"' ")
     if _NUMBER.fullmatch(cell) and (number := Decimal(cell.replace(",", "."))) == int(number):
         return int(number)
@@ -179,12 +179,12 @@ def _require_one_kind_of_label(grid: Grid, examples: list[Example]) -> None:
 
 def _require_no_summary_row(grid: Grid, examples: list[Example]) -> None:
     *others, last = examples
-    if _fold(last.text).rstrip(":") in _SUMMARY_WORDS and all(other.label != last.label for other in others):
+    if _normalize_name(last.text).rstrip(":") in _SUMMARY_WORDS and all(other.label != last.label for other in others):
         raise grid.error(last.row, f"{quote(last.text)} looks like a spreadsheet's sum, not a sample. Remove the row.")
 
 
 def _require_no_swallowed_rows(grid: Grid, examples: list[Example], label: int, width: int) -> None:
-    """Two stray quotes on different lines read as one quoted cell, with the rows between them inside it."""
+    """Refuse a file in which two stray quotes may have merged the rows between them into one cell."""
     if grid.delimiter is None:
         return
     labels = {example.label for example in examples}

@@ -1,4 +1,4 @@
-"""Reads TSV, CSV, JSON Lines and Parquet into one shape: rows of text cells that know their line."""
+"""Reads TSV, CSV, JSON Lines and Parquet as a grid: rows of text cells, each row with its line number."""
 
 import re
 from collections import Counter
@@ -18,7 +18,7 @@ from trainprint.datasets.files import MAX_FILE_BYTES, read_bytes, read_data_text
 MAX_COLUMNS = 1_000
 MAX_ROWS = 10_000_000
 
-# On a tie the earlier one wins: sentences hold commas more often than they hold tabs.
+# On a tie the earlier delimiter wins, since sentences contain commas more often than tabs.
 _DELIMITERS = "\t;|,"
 
 
@@ -35,7 +35,7 @@ class Grid:
     path: Path
     rows: list[Row]
     names: list[str] | None = None
-    """The columns' names, where the format holds them apart from the rows."""
+    """The column names, once they are known. JSON and Parquet always have them."""
     delimiter: str | None = None
     unit: str = "line"
 
@@ -44,7 +44,7 @@ class Grid:
 
 
 def read_grid(path: Path) -> Grid:
-    """The format is told from the content first, since files are often misnamed."""
+    """Read a file of any supported format. Its content helps to tell which, since files are often misnamed."""
     raw = read_bytes(path)
     if raw.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
         grid = _read_parquet(path, raw)
@@ -74,13 +74,13 @@ def _read_delimited(path: Path, text: str) -> Grid:
 
 
 def _regularity(text: str, delimiter: str) -> float:
-    """The share of the first rows that this delimiter cuts into the same number of cells, two or more."""
+    """Return the share of the first rows that this delimiter splits into the same number of cells, two or more."""
     widths = Counter(len(row.cells) for row in islice(_split_rows(text, delimiter), 200))
     return max((count / widths.total() for width, count in widths.items() if width > 1), default=0.0)
 
 
 def _split_rows(text: str, delimiter: str) -> Iterator[Row]:
-    """Rows without their trailing empty cells; blank rows are left out.
+    """Yield the rows that are not blank, without their trailing empty cells.
 
     The csv module either honours every opening quote, so that a stray one swallows the rows after it, or none.
     Here a cell is quoted only if its closing quote ends it, and any other quote is text.
@@ -129,7 +129,7 @@ def _read_parquet(path: Path, raw: bytes) -> Grid:
 
 
 def _as_cell(value: Any) -> str:
-    """Lists and objects are neither a sentence nor a label, so they count as empty."""
+    """Convert a value to text. A list or an object cannot be a sentence or a label, so it counts as empty."""
     if value is None or isinstance(value, list | tuple | dict):
         return ""
     return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()

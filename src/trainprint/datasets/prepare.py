@@ -1,4 +1,4 @@
-"""From a user's files to the one table that a workload trains on.
+"""Turns a user's files into the one table that a workload trains on.
 
 Training rows come first, each split in the order of its file. Nothing is null.
 
@@ -38,7 +38,7 @@ from trainprint.datasets.slots import SlotLayout, prepare_slots
 __all__ = ["DataRequest", "content_hash", "describe", "prepare", "source_key"]
 
 REVISION = 1
-"""Raise it when the same files would give another table, so that cached tables are not used."""
+"""Increase this when the same files would give a different table, so that stale cached tables are not used."""
 
 _SAMPLE_FILES = {"sentences": "sentences-{}.tsv", "slots": "clicks-{}.txt"}
 
@@ -47,7 +47,7 @@ _SAMPLE_FILES = {"sentences": "sentences-{}.tsv", "slots": "clicks-{}.txt"}
 class DataRequest:
     reads: Literal["sentences", "slots"]
     train: Path | None = None
-    """None stands for the sample that comes with trainprint."""
+    """None selects the sample that comes with trainprint."""
     eval: Path | None = None
     text_column: str | int | None = None
     """A name, or a position counted from 1."""
@@ -61,7 +61,7 @@ class _SentenceLayout(BaseModel):
 
 
 def source_key(request: DataRequest) -> str:
-    """Equal keys mean that `prepare` gives equal tables, metadata included."""
+    """Hash everything that `prepare` reads, so that equal keys mean equal tables, metadata included."""
     sources = {
         split: [path.suffix.lower(), hashlib.sha256(read_bytes(path)).hexdigest()]
         for split, path in _files(request).items()
@@ -85,7 +85,7 @@ def prepare(request: DataRequest) -> pa.Table:
 
 
 def content_hash(table: pa.Table) -> str:
-    """A hash of the numbers that training sees, and of nothing else."""
+    """Hash the numbers that training sees. Names, paths and file formats do not count."""
     description = describe(table)
     digest = hashlib.sha256(json.dumps([len(description.labels), description.vocabulary_size]).encode())
     for name in sorted(table.column_names):
@@ -109,8 +109,9 @@ def _files(request: DataRequest) -> dict[str, Path]:
 def _name(request: DataRequest) -> str:
     if request.train is None:
         return f"sample-{request.reads}"
-    is_unnamed = request.train.stem.lower() == "train"
-    return (is_unnamed and request.train.absolute().parent.name) or request.train.stem
+    # A file called train.tsv says nothing about its data set, but its folder usually does.
+    folder = request.train.absolute().parent.name
+    return folder if folder and request.train.stem.lower() == "train" else request.train.stem
 
 
 def _layout(request: DataRequest) -> SlotLayout | _SentenceLayout:

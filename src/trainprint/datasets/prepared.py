@@ -1,4 +1,4 @@
-"""The prepared table: what its metadata says, and its columns as arrays."""
+"""Reads and writes the metadata and the columns of a prepared table."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -39,7 +39,7 @@ def fixed_size_lists(matrix: np.ndarray) -> pa.Array:
 
 
 def column_values(table: pa.Table, name: str) -> np.ndarray:
-    """A writable copy. Lists of a fixed size become a matrix, and other lists are joined end to end."""
+    """Copy a column into a writable array. Fixed-size lists become a matrix, and other lists are concatenated."""
     column = table[name].combine_chunks()
     if pa.types.is_fixed_size_list(column.type):
         return np.array(column.flatten()).reshape(len(column), column.type.list_size)

@@ -18,13 +18,13 @@ MAX_CLASSES = 10_000
 MAX_TOKENS = 2**30
 """Rows times `seq_len`."""
 
-# Double quotes are no tokens: formats and spreadsheets add and drop them, and that must not move a fingerprint.
+# Double quotes are not tokens, because spreadsheets add and drop them, and that must not change a fingerprint.
 _TOKEN = re.compile(r"\w+(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\w+(?:-\w+)*|[^\w\s\"]")
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u201e", '\'\'"""', "\u200b\u00ad")
 
 
 def tokenize(text: str, limit: int) -> list[str]:
-    """The first `limit` words, contractions ("do", "n't") and punctuation marks."""
+    """Return the first `limit` words, contractions ("do", "n't") and punctuation marks."""
     text = unicodedata.normalize("NFKC", text).translate(_PLAIN_PUNCTUATION)
     return [match[0] for match in islice(_TOKEN.finditer(text), limit)]
 
@@ -32,7 +32,7 @@ def tokenize(text: str, limit: int) -> list[str]:
 def prepare_sentences(
     files: dict[str, Path], name: str, *, text_column: Column, label_column: Column, seq_len: int
 ) -> pa.Table:
-    """`files` maps a split to its file, "train" first: only that one adds words and classes."""
+    """Build the table. `files` maps each split to its file, and starts with "train", which defines the vocabulary."""
     vocabulary: dict[str, int] = {}
     classes: dict[int | str, int] = {}
     parts = []
@@ -40,7 +40,7 @@ def prepare_sentences(
         grid = read_grid(path)
         examples = find_examples(grid, text_column, label_column)
         if len(examples) * seq_len > MAX_TOKENS:
-            raise UsageError(f"{path}: {len(examples):,} rows of {seq_len:,} tokens pass the limit of {MAX_TOKENS:,}.")
+            raise UsageError(f"{path}: {len(examples):,} rows of {seq_len:,} tokens exceed the {MAX_TOKENS:,} limit.")
         if split == "train":
             classes = _number_classes(path, examples)
         tokens = _encode(grid, examples, vocabulary, seq_len, add_words=split == "train")

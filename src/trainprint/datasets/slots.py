@@ -1,4 +1,4 @@
-"""Reads click-through data: one sample a line, as `slot:value` tokens parted by spaces."""
+"""Reads click-through data: one sample a line, as `slot:value` tokens separated by spaces."""
 
 import math
 from array import array
@@ -23,7 +23,7 @@ DenseSlot = Annotated[str, StringConstraints(pattern=r"^[^\s:]+:[1-9]\d{0,3}$")]
 
 
 class SlotLayout(BaseModel):
-    """The slots that are read. Others are skipped."""
+    """Declares which slots to read. All others are skipped."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 

@@ -31,10 +31,10 @@ class _MethodDefinition(ctypes.Structure):
 
 
 class CpuKernel:
-    """Digests memory by address, so it must only ever be given that of live, plain, contiguous tensors."""
+    """Digests memory by address, so it must only be given the addresses of live, plain, contiguous tensors."""
 
     def __init__(self, processor: str | None = None) -> None:
-        """`processor` is LLVM's name for one to compile for, in place of this one."""
+        """Compile the kernel for this CPU, or for the one that LLVM calls `processor`."""
         self._engine = _compile(processor)
         self._job_address = self._engine.get_function_address("digest_job")
         self._run_job = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._job_address)
@@ -48,7 +48,7 @@ class CpuKernel:
         )
 
     def digest_spans(self, spans: Sequence[int]) -> bytes:
-        """The digests of many tensors, given as address, size, address, size..., on torch's number of threads."""
+        """Digest many tensors on torch's threads. `spans` is flat: address, size, address, size and so on."""
         count = len(spans) // 2
         job = array("Q", [0, count, *spans])
         job.frombytes(bytes(count * DIGEST_BYTES))
@@ -93,10 +93,10 @@ def _source(lanes: int) -> str:
 
 
 def _find_torch_team() -> Callable[[int, int, int, int], None] | None:
-    """The call by which torch's operators start its OpenMP team; None where the digest must stay on one thread.
+    """Find the function that starts torch's OpenMP threads. Return None if the digest must stay on one thread.
 
-    The team spins for a while after each operator, so threads of our own would fight it for the cores. A region of
-    torch's own size is to the team just one more operator. The team does not survive a fork.
+    Those threads spin for a while after each operator, so threads of our own would compete with them for the cores.
+    Running on them, with torch's own thread count, costs no more than another operator. They do not survive a fork.
     """
     try:
         process_flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])

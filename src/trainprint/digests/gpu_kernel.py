@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""The digest as a Triton kernel: many tensors in one launch, the results left on the device."""
+"""The digest as a Triton kernel. One launch digests many tensors, and leaves the results on the device."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -28,7 +28,7 @@ class TritonKernel:
         self._keys = word_keys(device)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """A row of four int64 for each plain, contiguous tensor. Runs on the current stream and waits for nothing."""
+        """Digest plain, contiguous tensors into rows of four int64, on the current stream and without waiting."""
         rows = torch.zeros((len(tensors), 4), dtype=torch.int64, device=self._device)
         table: list[int] = []
         chunks = 0

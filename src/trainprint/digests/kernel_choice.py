@@ -1,4 +1,4 @@
-"""Picks each device's kernel: the fast one if it agrees with the reference there, else the reference, aloud."""
+"""Picks each device's kernel: the fast one if it agrees with the reference, or else the reference, with a warning."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class HostKernel(Protocol):
 
 @cache
 def host_kernel() -> HostKernel | None:
-    """The fast CPU kernel; None where the reference must do."""
+    """Return the fast CPU kernel, or None if it cannot load or disagrees with the reference."""
     try:
         from trainprint.digests.cpu_kernel import CpuKernel
 
@@ -44,7 +44,7 @@ def host_kernel() -> HostKernel | None:
 
 @cache
 def device_kernel(device: torch.device) -> DeviceKernel:
-    """What digests plain, contiguous tensors into rows that stay on `device`."""
+    """Return the kernel that digests plain, contiguous tensors into rows that stay on `device`."""
     if device.type == "cpu":
         return reference_digests
     try:
@@ -71,7 +71,7 @@ def to_bytes(rows: torch.Tensor) -> bytes:
 
 
 def _samples(device: torch.device) -> list[torch.Tensor]:
-    """Aligned and not, empty, with a tail, and over several blocks.
+    """Make tensors to test a kernel on: aligned, unaligned, empty, with a partial word, and several blocks long.
 
     They draw no random number. On the CPU they are too small for torch to start its threads, which hang after a fork.
     """

@@ -1,4 +1,4 @@
-"""Turns any kind of tensor into the plain memory that its digest is taken of, unseen by the training."""
+"""Turns any kind of tensor into the contiguous bytes to digest, without the training noticing."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -32,7 +32,7 @@ def unobserved() -> Iterator[None]:
 
 
 def dtype_and_shape(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
-    """Call it `unobserved`. Where the bytes are not just the elements in order, a prefix on the dtype says so."""
+    """Return the digest's dtype and shape; call it inside `unobserved()`. A prefix marks a tensor that is not dense."""
     tensor = _local(tensor)
     dtype = str(tensor.dtype).removeprefix("torch.")
     if tensor.is_nested:
@@ -45,7 +45,7 @@ def dtype_and_shape(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
 
 
 def logical_bytes(tensor: torch.Tensor, depth: int = 0) -> torch.Tensor:
-    """Call it `unobserved`. A plain, contiguous tensor on the same device: a view where it can be, else a copy."""
+    """Return a plain, contiguous view, or else a copy, on the same device. Call it inside `unobserved()`."""
     tensor = _local(tensor)
     if tensor.is_nested:
         rows = tensor.unbind()
@@ -65,15 +65,15 @@ def logical_bytes(tensor: torch.Tensor, depth: int = 0) -> torch.Tensor:
     tensor = tensor.resolve_conj().resolve_neg()
     if tensor.is_contiguous():
         return tensor
-    # As integers, since some dtypes have no copy, and a copy of floats need not keep a NaN's payload.
+    # Copy it as integers, since some dtypes cannot be copied, and a copy of floats need not keep a NaN's payload.
     return tensor.detach().view(_SAME_SIZE_INTEGER.get(tensor.element_size(), tensor.dtype)).contiguous()
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that holds this process's elements."""
+    """Unwrap a distributed tensor to this process's elements, and refuse a tensor that has no bytes."""
     if not isinstance(tensor, torch.Tensor):
         raise UnreadableTensorError(f"A digest is taken of a torch.Tensor, not of {type(tensor).__name__}.")
-    # By name, since importing these classes takes a second.
+    # Classes are matched by name, since importing these classes takes a second.
     classes = {base.__name__ for base in type(tensor).__mro__}
     if "DTensor" in classes:
         return _local(tensor._local_tensor)  # type: ignore[attr-defined]
@@ -123,7 +123,7 @@ def _joined(parts: Sequence[torch.Tensor], depth: int) -> torch.Tensor:
 
 
 def _require_memory(tensor: torch.Tensor) -> None:
-    """Sharded training frees a parameter's storage and keeps its shape."""
+    """Refuse a tensor whose storage was freed, as sharded training does while it keeps the shape."""
     if tensor.numel():
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + last + 1) * tensor.element_size():

@@ -1,4 +1,4 @@
-"""The recorder's hot path: takes digests now, and hands them over later."""
+"""The recorder's hot path: queues digests during a step, and returns them together at its end."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ _in_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 class DigestQueue:
-    """Digests in the order of adding. A call that meets an unreadable tensor queues nothing."""
+    """Collects digests in the order of the calls. A call that meets an unreadable tensor queues nothing."""
 
     def __init__(self) -> None:
         self._host = host_kernel()
         self._chunks: list[bytes] = []
-        # For each device: rows that are still there, and the chunks that keep their places.
+        # For each device, the results that are still on it, with the positions in `_chunks` that they will fill.
         self._waiting: dict[torch.device, list[tuple[Tensor, list[int]]]] = defaultdict(list)
 
     def add(self, tensor: Tensor) -> None:
@@ -36,7 +36,7 @@ class DigestQueue:
             self.add_many((tensor,))
 
     def add_many(self, tensors: Sequence[Tensor]) -> None:
-        """As `add` for each, in one kernel call or launch for each device."""
+        """Add several tensors, with one kernel call or launch for each device."""
         spans: list[int] = []
         for tensor in tensors:
             if not (self._host and (address := _plain_address(tensor)) and tensor.is_cpu):
@@ -48,7 +48,7 @@ class DigestQueue:
             self._chunks.append(self._host.digest_spans(spans))
 
     def drain(self) -> bytes:
-        """32 bytes for each tensor added since the last drain. Waits for the accelerators that hold any."""
+        """Return 32 bytes for each tensor added since the last drain, after waiting for the devices that hold any."""
         for device, launches in self._waiting.items():
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)  # The launches may be on several streams.
@@ -81,7 +81,7 @@ class DigestQueue:
 
 
 def _plain_address(tensor: Tensor) -> int:
-    """Where the tensor's logical bytes lie as they are; 0 if they do not, or if that takes more care to tell."""
+    """Return the address of a tensor that can be digested in place, or 0 if it needs `logical_bytes` first."""
     if type(tensor) not in PLAIN_TYPES or _in_function_mode():
         return 0
     try:

@@ -1,4 +1,4 @@
-"""The digest in plain PyTorch: slow, but on any device, and what the fast kernels are held to."""
+"""The digest in plain PyTorch: it is slow, but runs on any device, and the fast kernels are checked against it."""
 
 from collections.abc import Sequence
 
@@ -10,24 +10,24 @@ _CHUNK_BYTES = 1 << 22
 
 
 def reference_digests(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A row of four int64 for each plain, contiguous tensor, on their device, with no synchronisation."""
+    """Digest plain, contiguous tensors into rows of four int64, on their device and without synchronising."""
     keys = word_keys(tensors[0].device)
     return torch.stack([_digest(as_bytes(tensor), keys) for tensor in tensors])
 
 
 def word_keys(device: torch.device) -> torch.Tensor:
-    """The key of each place in a block, as int64."""
+    """Return the key of each word position in a block, as int64."""
     return _shift_right(_splitmix64(torch.arange(BLOCK_WORDS, device=device)), 32) | 1
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's memory, as a flat view."""
+    """View a contiguous tensor's memory as flat bytes."""
     # Not reshape: it keeps the odd stride that a contiguous tensor of one element or none may have.
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _digest(data: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """int64 arithmetic wraps, which makes it the arithmetic modulo 2^64 that the format asks for."""
+    """Digest flat bytes. int64 arithmetic wraps, which gives the sums modulo 2^64 that the format needs."""
     sums, xor = keys.new_zeros(3), keys.new_zeros(1)
     for start in range(0, len(data), _CHUNK_BYTES):
         chunk = data[start : start + _CHUNK_BYTES]
@@ -54,5 +54,5 @@ def _splitmix64(numbers: torch.Tensor) -> torch.Tensor:
 
 
 def _shift_right(numbers: torch.Tensor, bits: int) -> torch.Tensor:
-    """The unsigned shift, which int64 lacks."""
+    """Shift right as if the numbers were unsigned."""
     return (numbers >> bits) & ((1 << 64 - bits) - 1)

@@ -14,14 +14,14 @@ _DTYPE_NAMES = {
 
 
 def digest(tensor: torch.Tensor) -> Digest:
-    """A bit-exact fingerprint of the tensor, the same on any device, thread count and memory layout."""
+    """Return the tensor's bit-exact checksum, which is the same on any device, thread count and memory layout."""
     queue = DigestQueue()
     queue.add(tensor)
     return Digest(*describe(tensor), queue.drain())
 
 
 def describe(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
-    """The dtype and shape that the tensor's digest carries."""
+    """Return the dtype and shape that the tensor's digest carries."""
     is_plain = type(tensor) in PLAIN_TYPES and not torch._C._is_torch_function_mode_enabled()
     if is_plain and tensor.layout is torch.strided and not tensor.is_nested:
         return _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)

@@ -1,4 +1,4 @@
-"""A digest as data: its constants, and where two digests say that a tensor changed. Needs no torch.
+"""Defines a digest's format, and locates the changed element from two digests. It does not import torch.
 
 Over the tensor's logical bytes, read as little-endian 32-bit words `w[i]`, the value holds four 64-bit numbers: the
 sums of `w[i]`, of `i * w[i]` and of `weight(i) * w[i]`, and the XOR of the even words (low half) and of the odd words
@@ -34,7 +34,7 @@ _ITEM_BYTES = {
 
 @dataclass(frozen=True)
 class Digest:
-    """A bit-exact fingerprint of one tensor."""
+    """A bit-exact checksum of one tensor."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -46,14 +46,14 @@ class Digest:
 
 @dataclass(frozen=True)
 class Location:
-    """`index` is None unless just one element changed, and `bit` unless just one bit of it did."""
+    """Where two tensors differ. `index` is set if exactly one element changed, and `bit` if exactly one bit did."""
 
     index: list[int] | None = None
     bit: int | None = None
 
 
 def splitmix64(number: int) -> int:
-    """Output `number`, counted from 0, of the SplitMix64 generator with seed 0."""
+    """Return output `number`, counted from 0, of the SplitMix64 generator with seed 0."""
     mixed = (number + 1) * SPLITMIX_STEP % _MODULUS
     mixed = (mixed ^ mixed >> 30) * SPLITMIX_FIRST % _MODULUS
     mixed = (mixed ^ mixed >> 27) * SPLITMIX_SECOND % _MODULUS
@@ -61,22 +61,22 @@ def splitmix64(number: int) -> int:
 
 
 def word_key(place: int) -> int:
-    """The odd 32-bit key of a word's place in its block."""
+    """Return the odd 32-bit key of a word's position in its block."""
     return splitmix64(place) >> 32 | 1
 
 
 def block_key(block: int) -> int:
-    """The odd 64-bit key of a block."""
+    """Return the odd 64-bit key of a block."""
     return splitmix64(BLOCK_WORDS + block) | 1
 
 
 def element_bytes(dtype: str) -> int | None:
-    """None where the digested bytes are not just the elements in order."""
+    """Return the size of one element, or None if the digested bytes are not simply the elements in order."""
     return 1 if dtype.startswith(("float8_", "float4_")) else _ITEM_BYTES.get(dtype)
 
 
 def locate(expected: Digest, actual: Digest) -> Location:
-    """The one element, and its one bit, by which two tensors differ, as far as their digests prove it."""
+    """Find the one element, and the one bit, by which two tensors differ, as far as their digests prove it."""
     item_bytes = element_bytes(expected.dtype)
     if item_bytes is None or (expected.dtype, tuple(expected.shape)) != (actual.dtype, tuple(actual.shape)):
         return Location()
@@ -96,7 +96,7 @@ def locate(expected: Digest, actual: Digest) -> Location:
 
 
 def _pairs_that_explain(plain: int, indexed: int, keyed: int, flipped: int, pairs: int) -> Iterator[int]:
-    """Each pair of words (2p, 2p + 1) of which a change, with no other, gives all four differences."""
+    """Yield each p for which a change to the words 2p and 2p + 1 alone explains all four differences."""
     low_bits, high_bits = flipped & _WORD_MASK, flipped >> 32
     if not flipped or abs(plain) > low_bits + high_bits:
         return
@@ -132,7 +132,7 @@ def _candidate_pairs(plain: int, indexed: int, low_bits: int, high_bits: int, pa
 
 
 def _changes(bits: int) -> list[int]:
-    """Every amount by which flipping exactly these bits can move a word."""
+    """List every amount by which flipping exactly these bits can change a word."""
     changes = [0]
     for bit in (1 << place for place in range(32) if bits >> place & 1):
         changes = [change + step for change in changes for step in (bit, -bit)]

@@ -1,10 +1,10 @@
-"""Lists of nodes as Slurm writes them: gpu[01-64,70],login1."""
+"""Reads and writes lists of nodes in Slurm's notation, such as gpu[01-64,70],login1."""
 
 import itertools
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainprint.core.errors import UsageError
@@ -24,14 +24,14 @@ def require_worker_name(node: str) -> str:
 
 
 def host_file(text: str) -> Path | None:
-    """`@FILE`, or a path that has a slash or names a file."""
+    """Return the file that `text` names, or None if it is a list. A file starts with @, has a slash, or exists."""
     if text.startswith("@") or "/" in text or os.path.isfile(text):
         return Path(text.removeprefix("@")).expanduser()
     return None
 
 
 def read_nodes(text: str) -> list[str]:
-    """From a list or a host file."""
+    """Return the node names in a list or a host file."""
     if (path := host_file(text)) is None:
         return expand(text)
     content = read_text(path, _MAX_FILE_CHARACTERS)
@@ -41,7 +41,7 @@ def read_nodes(text: str) -> list[str]:
 
 
 def expand(text: str) -> list[str]:
-    """Each name once, in the order given."""
+    """Expand a node list into names, each once and in the order given."""
     if _ENTRY.sub("", text).replace(",", "").strip():
         raise UsageError(f"the brackets in the node list '{text[:200]}' do not pair up")
     nodes: list[str] = []
@@ -72,7 +72,7 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def fold(nodes: Iterable[str]) -> str:
-    """The reverse of `expand`, for names that end in a number."""
+    """Write names as a node list, with ranges for those that end in a number. This reverses `expand`."""
     families: dict[tuple[str, int], list[int]] = {}
     for node in sorted(set(nodes)):
         stem = node.rstrip("0123456789")
@@ -81,8 +81,13 @@ def fold(nodes: Iterable[str]) -> str:
         families.setdefault(key, []).append(int(node[len(stem) :]) if key[1] else 0)
     entries = []
     for (stem, width), numbers in families.items():
-        streaks = (list(streak) for _, streak in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-        spans = ("-".join(f"{n:0{width}}" for n in dict.fromkeys((each[0][1], each[-1][1]))) for each in streaks)
-        inside = ",".join(spans) if width else ""
+        inside = ",".join(_format_ranges(numbers, width)) if width else ""
         entries.append(f"{stem}[{inside}]" if len(numbers) > 1 else stem + inside)
     return ",".join(entries)
+
+
+def _format_ranges(numbers: list[int], width: int) -> Iterator[str]:
+    # Consecutive numbers keep the same distance from their positions in the list.
+    for _, group in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        first, *rest = (f"{number:0{width}}" for _, number in group)
+        yield f"{first}-{rest[-1]}" if rest else first

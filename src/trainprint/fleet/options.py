@@ -1,4 +1,4 @@
-"""The settings of fleets, schedules and alerts, which are no part of a job."""
+"""The settings of fleets, schedules and alerts, which are separate from a job's own settings."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -31,7 +31,7 @@ Duration = Annotated[str, BeforeValidator(str), AfterValidator(_checked_duration
 
 class FleetSettings(Section):
     max_age: Duration = Field("24h", description="An older run is stale. Such as 90m, 24h or 7d.")
-    deadline: Duration = Field("30m", description="How long the nodes have to report; the suspects get as long again.")
+    deadline: Duration = Field("30m", description="How long the nodes have to report; reruns get the same time again.")
 
 
 class ScheduleSettings(Section):
@@ -45,7 +45,7 @@ class ScheduleSettings(Section):
     overrides: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _require_sense(self) -> Self:
+    def _check_times(self) -> Self:
         if (self.cron is None) == (self.interval is None):
             raise ValueError("a schedule needs either schedule.cron or schedule.interval")
         if self.interval and duration(self.interval) < timedelta(seconds=10):
@@ -59,7 +59,9 @@ class ScheduleSettings(Section):
 
 def require_fit_for_a_fleet(jobs: Sequence[tuple[list[str], Settings]], overrides: Sequence[str]) -> None:
     if any(override.startswith("node=") for override in overrides):
-        raise UsageError("each node of a fleet has its worker's name. To choose nodes, use --nodes.")
+        raise UsageError(
+            "a fleet takes no node=, since each node is named by its worker. To choose nodes, use --nodes."
+        )
     first = jobs[0][1]
     for _, job in jobs:
         if (job.baseline, job.check, job.expectations) != (first.baseline, first.check, first.expectations):
@@ -71,7 +73,7 @@ def require_fit_for_a_fleet(jobs: Sequence[tuple[list[str], Settings]], override
 
 
 def split_off(overrides: Sequence[str], section: str) -> tuple[dict[str, str | None], list[str]]:
-    """The section's own values, and all other overrides."""
+    """Separate the overrides of one section, as a dict, from all the others."""
     own: dict[str, str | None] = {}
     others = []
     for override in overrides:

@@ -1,4 +1,4 @@
-"""What a soak counted, as rates with exact (Clopper-Pearson) 95% limits, and in words."""
+"""Counts the faults in a soak, and reports their rate with exact (Clopper-Pearson) 95% limits."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -19,11 +19,11 @@ class Counts:
     seconds: float = 0
     training_seconds: float = 0
     runs: int = 0
-    """That finished, or differed before they ended."""
+    """The runs that finished, or that differed before they ended."""
     differed: int = 0
     unfinished: int = 0
     steps: int = 0
-    """Up to each run's first difference: a second fault after it could not be seen."""
+    """The steps up to each run's first difference, after which a second fault could not be seen."""
     kept: list[str] = field(default_factory=list)
     stopped_early: bool = False
 
@@ -32,7 +32,8 @@ class Counts:
 
     def describe(self) -> str:
         busy = f", {self.training_seconds / self.seconds:.0%} of it in training steps" if self.seconds else ""
-        words = f"Soaked for {self.seconds:,.0f} s{busy}{', and stopped early' * self.stopped_early}: "
+        early = ", and stopped early" if self.stopped_early else ""
+        words = f"Soaked for {self.seconds:,.0f} s{busy}{early}: "
         words += f"{self.differed:,} of {self.runs:,} runs differed"
         words += f", and {self.unfinished:,} did not finish." if self.unfinished else "."
         runs, steps = rate(self.differed, self.runs), rate(self.differed, self.steps)

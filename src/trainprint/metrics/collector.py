@@ -1,4 +1,4 @@
-"""trainprint's meters for anyone's loop, with the interface of Cambricon's MetricCollector."""
+"""Logs step times and memory from a user's own loop, with the interface of Cambricon's MetricCollector."""
 
 import fcntl
 import json
@@ -54,7 +54,8 @@ class MetricCollector:
         fields: Fields | str | os.PathLike[str] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        chosen = ["BENCHMARK_LOG"] * bool(enable_only_benchmark) + ["AVG_LOG"] * bool(enable_only_avglog)
+        only = {"BENCHMARK_LOG": enable_only_benchmark, "AVG_LOG": enable_only_avglog}
+        chosen = [variable for variable, wanted in only.items() if wanted]
         self._logs = _find_logs(fields, chosen, profile_memory) if enable else []
         if not self._logs:
             return
@@ -63,11 +64,8 @@ class MetricCollector:
         self._device = _resolve_device(device)
         self._device_timer = DeviceTimer(self._device) if record_hardware_time else None
         self._profile_memory = profile_memory
-        self._seconds: dict[str, list[float]] = {
-            name: []
-            for name, wanted in (("batch_time", record_elapsed_time), ("hardware_time", record_hardware_time))
-            if wanted
-        }
+        timers = {"batch_time": record_elapsed_time, "hardware_time": record_hardware_time}
+        self._seconds: dict[str, list[float]] = {name: [] for name, wanted in timers.items() if wanted}
         self._inserted: dict[str, Any] = {}
         self._placed_at: float | None = None
         self._steps = 0
@@ -84,7 +82,7 @@ class MetricCollector:
         if not self._logs:
             return
         if self._placed_at is not None:
-            # The device first: the step is not over until its queued work is.
+            # Wait for the device first, since the step is not over until its queued work is.
             device_ms = self._device_timer.stop() if self._device_timer else None
             elapsed = time.perf_counter() - self._placed_at
             self._steps += 1
@@ -101,7 +99,7 @@ class MetricCollector:
             self._inserted |= {name: _plain(value, name) for name, value in metrics.items()}
 
     def get_metrics(self) -> dict[str, Any]:
-        """All that is measured or inserted, listed in a log or not. Empty when off."""
+        """Returns every measured or inserted value, whether or not a log lists it. It is empty when off."""
         if not self._logs:
             return {}
         metrics: dict[str, Any] = {}
@@ -200,7 +198,7 @@ def _throughput(metrics: Mapping[str, Any]) -> float | None:
 
 
 def _plain(value: Any, name: str, depth: int = 0) -> Any:
-    """The value as strict JSON can hold it."""
+    """Convert a value to types that strict JSON can hold."""
     if depth > _MAX_NESTING:
         raise UsageError(f"The metric {name!r} is nested more than {_MAX_NESTING} deep.")
     if hasattr(value, "tolist"):

@@ -1,4 +1,4 @@
-"""Device time and peak memory."""
+"""Measures device time and peak memory."""
 
 import resource
 import sys
@@ -19,7 +19,7 @@ class DeviceTimer:
             self._started = self._mark()
 
     def stop(self) -> float | None:
-        """Milliseconds since `start`, after waiting for the device. None on the CPU, which has no events."""
+        """Wait for the device and return the milliseconds since `start`. Return None on a CPU, which has no events."""
         if self._started is None:
             return None
         started, self._started = self._started, None
@@ -34,7 +34,7 @@ class DeviceTimer:
 
 
 def peak_host_memory() -> int:
-    """The most bytes that this process has held resident."""
+    """Return this process's peak resident memory in bytes."""
     try:
         # Linux's getrusage would count what the parent held before this program started.
         status = Path("/proc/self/status").read_bytes()
@@ -44,7 +44,7 @@ def peak_host_memory() -> int:
 
 
 def peak_device_memory(device: torch.device | str) -> int | None:
-    """The most bytes that tensors have taken on the device; None on the CPU, or where torch does not count them."""
+    """Return the peak bytes allocated to tensors on the device, or None where torch does not count them."""
     device = torch.device(device)
     if device.type == "cpu":
         return None

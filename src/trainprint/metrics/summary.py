@@ -1,4 +1,4 @@
-"""Statistics of step times. Needs no torch."""
+"""Computes statistics of step times, without importing torch."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ _PERCENTILES = {"p50": 500, "p90": 900, "p95": 950, "p99": 990, "p99_9": 999}
 
 
 def summarize_times(milliseconds: Sequence[float], prefix: str) -> dict[str, float | None]:
-    """Mean, population variance (ms^2), maximum and percentiles; None with no samples.
+    """Return the mean, population variance (ms^2), maximum and percentiles. Each is None if there are no samples.
 
     A percentile is the nearest sample, as in SuperBench, so it is a time that some step really took.
     """

@@ -1,4 +1,4 @@
-"""The code and data that a user's training reads, as platform fields. An edit to them is drift, never corruption."""
+"""Hashes the code and data that a user's training reads, so that an edit is reported as drift, not corruption."""
 
 import functools
 import hashlib
@@ -40,7 +40,7 @@ class Sources:
         self._not_data = (*_SYSTEM_FOLDERS, *_site_folders(), _stdlib_folder(), *(f"{path}/" for path in own))
 
     def watch_opened_files(self) -> None:
-        """For the life of the process. Readers written in C go unseen; what they read shows in the inputs."""
+        """Note each file that Python opens for reading from now on. Files that C code opens are not seen."""
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event == "open" and not isinstance(arguments[0], int) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
@@ -55,7 +55,7 @@ class Sources:
         fields: dict[str, Any] = {}
         packages: dict[str, list[str]] = {}
         for name, module in list(sys.modules.items()):
-            # Through __dict__, since a lazy module imports all that it holds when asked for an attribute.
+            # Read __dict__ directly, since asking a lazy module for an attribute makes it import everything.
             path = _attributes(module).get("__file__")
             if not isinstance(path, str):
                 continue
@@ -76,12 +76,12 @@ class Sources:
     def _is_data(self, path: str) -> bool:
         is_metadata = ".egg-info/" in path or ".dist-info/" in path or path.endswith(".pyc")
         is_system = path.startswith(self._not_data) and not path.startswith("/dev/shm/")
-        # With a second to spare for a file server's clock.
+        # A file modified during the run is output. The extra second allows for a file server's clock.
         is_output = self._began <= _modified(path) <= time.time() + 1
         return not (is_metadata or is_system or is_output or _is_tool_cache(path))
 
     def _package(self, top: str, paths: list[str]) -> str:
-        """What pip installed, and whichever imported files were edited since."""
+        """Return the package's version, with a hash of what pip installed and of imported files edited since."""
         installed = _installed_packages().get(top)
         if installed is None:
             return _combined(filter(None, map(self._hash, paths)))
@@ -89,7 +89,7 @@ class Sources:
         return f"{installed.version} ({_combined([installed.record_hash, *filter(None, map(self._hash, edited))])})"
 
     def _hash(self, path: str) -> str | None:
-        """As it was when first seen: people edit their code while it trains. None for what is no file."""
+        """Hash a file as it was when first seen, since people edit code while it trains. None if it is unreadable."""
         if path not in self._hashes:
             try:
                 self._hashes[path] = hash_file(path) if os.path.isfile(path) else None
@@ -99,7 +99,7 @@ class Sources:
 
 
 def hash_file(path: str | Path) -> str:
-    """Beyond 256 MiB, of its size and 64 evenly spread MiB."""
+    """Hash a file. Above 256 MiB, hash only its size and 64 evenly spaced blocks of 1 MiB."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size <= _WHOLE_FILE_BYTES:
@@ -112,13 +112,13 @@ def hash_file(path: str | Path) -> str:
 
 
 def hash_paths(paths: Iterable[Path]) -> str:
-    """The content of files, and of every file in folders."""
+    """Hash the content of files, and of every file in folders."""
     files = [file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]) if not file.is_dir()]
     return _combined(map(hash_file, files))
 
 
 def _is_tool_cache(path: str) -> bool:
-    """A warm cache is read and a cold one is not, so counting it would give one training two platforms."""
+    """Recognise compiler and font caches. Only a warm one is read, so hashing it would vary between runs."""
     moved = (os.environ.get(name) for name in _CACHE_VARIABLES)
     folders = tuple(f"{os.path.abspath(folder)}/" for folder in moved if folder)
     return path.startswith(folders) or any(part in path for part in _CACHE_NAMES)
@@ -155,7 +155,10 @@ def _stdlib_folder() -> str:
 
 @functools.cache
 def _installed_packages() -> dict[str, _Installed]:
-    """By top-level import name. Only the package's own lines count: scripts' hashes differ between environments."""
+    """Read pip's RECORD files, by top-level import name. Scripts are left out, as they vary between environments.
+
+    Stored hashes cover these raw lines, which importlib.metadata would parse away, at five times the cost.
+    """
     packages = {}
     for record in (path for folder in _site_folders() for path in Path(folder).glob("*.dist-info/RECORD")):
         lines: dict[str, list[str]] = {}

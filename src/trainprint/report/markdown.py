@@ -1,4 +1,4 @@
-"""Verdicts as Markdown, in which users' text stays text."""
+"""Formats verdicts as Markdown, with users' text escaped."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""SuperBench's result files, rules and commands."""
+"""Reads and writes SuperBench's result files, and applies its diagnosis and summary rules."""

@@ -1,4 +1,4 @@
-"""SuperBench's baseline.json: reading it, computing it, and its text."""
+"""Reads SuperBench's baseline.json, and computes a new one from many nodes' results."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ import numpy as np
 from trainprint.core.errors import UsageError
 from trainprint.core.json_objects import json_objects
 from trainprint.superbench.diagnosis import judge_values, variance
-from trainprint.superbench.names import is_deterministic, some
+from trainprint.superbench.names import format_names, is_deterministic
 from trainprint.superbench.rules import DiagnosisRule, SummaryRule
 from trainprint.superbench.selection import Selector
 from trainprint.superbench.summary import mean, samples_of
@@ -24,7 +24,7 @@ _MAX_ROUNDING_ERROR = 0.005
 
 @dataclass
 class _Pool:
-    """The baseline's keys that get one figure, and the columns that it is taken of."""
+    """Columns whose values are pooled into one baseline value, and the keys under which it is written."""
 
     keys: list[str]
     columns: list[int]
@@ -32,7 +32,7 @@ class _Pool:
 
 
 def read_baseline(path: Path) -> dict[str, float]:
-    """An entry that is null, NaN or infinite is no baseline, and is left out."""
+    """Read a baseline file, leaving out entries that are null, NaN or infinite."""
     records = list(islice(json_objects(path), 2))
     if len(records) != 1:
         raise UsageError(f"{path} must hold one JSON object of metrics and their values.")
@@ -57,21 +57,21 @@ def generate_baseline(
     digits: int,
     warnings: list[str],
 ) -> dict[str, str]:
-    """Each metric's baseline as the text of a JSON number, since SuperBench's files keep trailing zeros."""
+    """Compute each metric's baseline. The numbers are text, since SuperBench's files keep trailing zeros."""
     pools = _find_pools(table, summary_rules, warnings)
     if diagnosis_rules is not None:
-        pools = _under_rules(table, pools, diagnosis_rules, warnings)
+        pools = _selected_pools(table, pools, diagnosis_rules, warnings)
     pinned = {name for name, value in earlier.items() if value != _RECOMPUTE}
     computed: dict[str, str] = {}
     for pool in pools:
         if not pinned.issuperset(pool.keys):
-            computed |= _figures(table, pool, digits, warnings)
+            computed |= _pool_baseline(table, pool, digits, warnings)
     if kept := sorted(pinned & {key for pool in pools for key in pool.keys}):
-        warnings.append(f"The earlier baseline's values stand for {some(kept)}. Set one to -1 there to recompute it.")
+        warnings.append(f"The earlier baseline is kept for {format_names(kept)}. To recompute a value, set it to -1.")
     if not computed and not kept:
         raise UsageError("The selected metrics hold no finite value, so there is no baseline to write.")
     if left := sorted(earlier.keys() - pinned - computed.keys()):
-        warnings.append(f"{some(left)} cannot be recomputed from this data, and stays -1.")
+        warnings.append(f"{format_names(left)} cannot be recomputed from this data, and stays -1.")
     copied = {name: repr(value) for name, value in earlier.items() if name in pinned or name not in computed}
     return dict(sorted((computed | copied).items()))
 
@@ -87,10 +87,10 @@ def _find_pools(table: ResultTable, rules: Sequence[SummaryRule], warnings: list
     return list(pools.values())
 
 
-def _under_rules(
+def _selected_pools(
     table: ResultTable, pools: list[_Pool], rules: Sequence[DiagnosisRule], warnings: list[str]
 ) -> list[_Pool]:
-    """The pools that the rules select, by a key or by a member's name, each with the rules that trim it."""
+    """Keep the pools that a rule selects, by a key or by a member's name, and attach those rules to them."""
     owners: dict[str, set[int]] = {}
     for number, pool in enumerate(pools):
         for name in (*pool.keys, *(table.metrics[column] for column in pool.columns)):
@@ -102,14 +102,14 @@ def _under_rules(
     return [pool for pool in pools if pool.rules]
 
 
-def _figures(table: ResultTable, pool: _Pool, digits: int, warnings: list[str]) -> dict[str, str]:
+def _pool_baseline(table: ResultTable, pool: _Pool, digits: int, warnings: list[str]) -> dict[str, str]:
     samples = samples_of(table, pool.columns)
     finite = samples[np.isfinite(samples)]
     if not len(finite):
-        warnings.append(f"{some(pool.keys)} has no finite value on any node, and gets no baseline.")
+        warnings.append(f"{format_names(pool.keys)} has no finite value on any node, and gets no baseline.")
         return {}
     if len(finite) < len(samples):
-        warnings.append(f"Infinite values of {some(pool.keys)} are left out of its baseline.")
+        warnings.append(f"Infinite values of {format_names(pool.keys)} are left out of its baseline.")
     if is_deterministic(pool.keys[0]):
         by_name = {table.metrics[c]: repr(v) for c in pool.columns if (v := _majority(table, c, warnings)) is not None}
         # Ranks see different data, so their fingerprints share a key only where they are the same.
@@ -120,7 +120,7 @@ def _figures(table: ResultTable, pool: _Pool, digits: int, warnings: list[str]) 
 
 
 def _majority(table: ResultTable, column: int, warnings: list[str]) -> float | None:
-    """A node votes once for each value that it gave, however often it ran."""
+    """Return the value that most nodes gave. A node votes once for each distinct value, however often it ran."""
     name = table.metrics[column]
     cells = zip(table.nodes, table.values[:, column].tolist(), strict=True)
     votes = [(node, value) for node, value in dict.fromkeys(cells) if math.isfinite(value)]
@@ -129,17 +129,17 @@ def _majority(table: ResultTable, column: int, warnings: list[str]) -> float | N
     tally = Counter(value for _, value in votes).most_common()
     winner, count = tally[0]
     if 2 * count <= len(votes):
-        sides = [f"{value!r} on {some([n for n, v in votes if v == value])}" for value, _ in tally[:3]]
+        sides = [f"{value!r} on {format_names([n for n, v in votes if v == value])}" for value, _ in tally[:3]]
         raise UsageError(
             f"{name} has no majority value: {'; '.join(sides)}. Add nodes, or leave out those that are known to differ."
         )
     if dissenters := [node for node, value in votes if value != winner]:
-        warnings.append(f"{name} differs from the majority on {some(dissenters)}.")
+        warnings.append(f"{name} differs from the majority on {format_names(dissenters)}.")
     return float(winner)
 
 
 def _trimmed_mean(samples: Floats, rules: Sequence[DiagnosisRule]) -> float:
-    """SuperBench's fix_threshold: drops the samples that violate a rule against the mean, until none does."""
+    """Drop the samples that violate a rule against the mean, until none does. This is SuperBench's fix_threshold."""
     figure = mean(samples)
     for rule in rules:
         while rule.criteria and (figure != 0 or rule.function != "variance"):
@@ -153,7 +153,7 @@ def _trimmed_mean(samples: Floats, rules: Sequence[DiagnosisRule]) -> float:
 
 
 def _rounded_text(value: float, digits: int) -> str:
-    """SuperBench's rounding, with more digits where it would move the baseline by a real part of a threshold."""
+    """Round as SuperBench does, but add digits until the rounding error is small beside a typical threshold."""
     while True:
         text = repr(float(f"{value:.{digits}g}")) if abs(value) < 1 else f"{value:.{digits}f}"
         if abs(float(text) - value) <= _MAX_ROUNDING_ERROR * abs(value):

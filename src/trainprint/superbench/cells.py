@@ -1,5 +1,6 @@
-"""A table's values as the cells of an output file."""
+"""Converts a table's values into the cells of an output file."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ def cell_rows(
     texts: Mapping[int, Mapping[int, str]],
     missing: str | None = None,
 ) -> Iterator[list[Cell]]:
-    """A column of whole numbers gives integers. Infinity is text, since neither JSON nor Excel has it."""
+    """Yield each row's cells. Whole-number columns become integers, and infinity text, as JSON and Excel lack it."""
     block = values[np.ix_(np.array(rows, int), np.array(columns, int))]
     is_finite = np.isfinite(block)
     is_whole = (~is_finite | ((block == np.floor(block)) & (np.abs(block) <= 2**53))).all(axis=0)
@@ -26,7 +27,7 @@ def cell_rows(
         for position in (is_whole & finite).nonzero()[0].tolist():
             cells[position] = int(cells[position])
         for position in (~finite).nonzero()[0].tolist():
-            cells[position] = missing if cells[position] != cells[position] else repr(cells[position])
+            cells[position] = missing if math.isnan(cells[position]) else repr(cells[position])
         for column, text in texts.get(row, {}).items():
             if column in positions:
                 cells[positions[column]] = text

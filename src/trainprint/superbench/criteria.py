@@ -1,4 +1,4 @@
-"""A rule's `criteria`: a small part of Python, parsed and interpreted here. It never reaches `eval`."""
+"""Interprets a rule's `criteria`, a lambda in a small subset of Python. The text is never passed to `eval`."""
 
 import ast
 import operator
@@ -32,7 +32,7 @@ _Term = Callable[[Any], Any]
 
 
 class CriteriaError(ValueError):
-    """The text is refused, or has no truth value for some input. The caller adds the rule and its line."""
+    """The criteria is not allowed, or has no answer for some input. The caller adds the rule and its line."""
 
 
 class MissingOperandError(CriteriaError):
@@ -48,7 +48,7 @@ class Criteria:
             raise CriteriaError(f"it has more than {_MAX_TERMS} terms")
         self.terms, self._steps = len(terms), 0
         self.keys: list[Any] = []
-        """The constants by which the argument is subscripted: under multi_rules, names of stored rules."""
+        """The constant subscripts of the argument. Under multi_rules, these name stored rules."""
         self._evaluate = self._compile(self._body)
         self.magnitudes = {t.value for t in terms if isinstance(t, ast.Constant) and not isinstance(t.value, str)}
 
@@ -60,11 +60,11 @@ class Criteria:
         except (ArithmeticError, LookupError, TypeError, AttributeError) as error:
             raise CriteriaError(str(error)) from error
         if not isinstance(answer, bool):
-            raise CriteriaError("it gives no True or False; compare the value with a limit")
+            raise CriteriaError("it does not give True or False; compare the value with a limit")
         return answer
 
     def judge(self, values: Floats) -> tuple[Flags, Flags]:
-        """Where it holds, and where it has no answer, for many values at once. NaN is neither."""
+        """Return two masks: where the criteria holds, and where it has no answer. NaN is in neither."""
         present = ~np.isnan(values)
         holds, fails = np.zeros(values.shape, bool), np.zeros(values.shape, bool)
         try:
@@ -172,7 +172,7 @@ def _operator(op: ast.AST) -> Callable[..., Any]:
 
 
 def _calculate(apply: Callable[..., Any], left: Any, right: Any) -> Any:
-    """On bounded real numbers alone, so that no step can take much time or memory."""
+    """Apply an arithmetic operator to real numbers of bounded size, so that it cannot take much time or memory."""
     if not (isinstance(left, int | float) and isinstance(right, int | float)):
         raise TypeError("arithmetic needs numbers")
     is_integer_power = apply is operator.pow and isinstance(left, int) and isinstance(right, int)

@@ -1,8 +1,9 @@
-"""Evaluates the usual criteria on whole columns, wherever NumPy's answer is sure to be Python's."""
+"""Evaluates the usual criteria on whole columns, in the cases where NumPy and Python must agree."""
 
 import ast
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 
 
 class NeedsPythonError(Exception):
-    """NumPy might answer otherwise than Python here, so the values are taken one by one."""
+    """NumPy might disagree with Python on this expression, so the values must be evaluated one by one."""
 
 
 def truth_of_columns(node: ast.expr, x: Floats) -> Any:
@@ -47,12 +48,8 @@ def truth_of_columns(node: ast.expr, x: Floats) -> Any:
                 answer = answer & OPERATORS[type(op)](first, second)
             return answer
         case ast.BoolOp(op=op, values=operands):
-            answer = truth_of_columns(operands[0], x)
-            for operand in operands[1:]:
-                answer = (operator.or_ if isinstance(op, ast.Or) else operator.and_)(
-                    answer, truth_of_columns(operand, x)
-                )
-            return answer
+            combine = operator.or_ if isinstance(op, ast.Or) else operator.and_
+            return reduce(combine, (truth_of_columns(operand, x) for operand in operands))
         case ast.UnaryOp(op=ast.Not(), operand=operand):
             return ~truth_of_columns(operand, x)
         case ast.IfExp(test=test, body=body, orelse=orelse):

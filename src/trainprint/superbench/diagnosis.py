@@ -1,4 +1,4 @@
-"""Judges every node by the diagnosis rules, a rule's columns at a time."""
+"""Accepts or rejects each node by the diagnosis rules."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from trainprint.core.errors import UsageError
 from trainprint.superbench.criteria import Criteria, CriteriaError, MissingOperandError
-from trainprint.superbench.names import benchmark_key, some, without_rank
+from trainprint.superbench.names import benchmark_key, format_names, without_rank
 from trainprint.superbench.rules import DiagnosisRule
 from trainprint.superbench.selection import Selection, Selector
 from trainprint.superbench.table import Flags, Floats, ResultTable
@@ -17,7 +17,7 @@ from trainprint.superbench.table import Flags, Floats, ResultTable
 Verdict = Literal["accepted", "rejected", "inconclusive"]
 
 _MAX_JUDGEMENTS = 100_000_000
-# What a rule made of one value.
+# The outcomes of one rule on one value. 0 means that the value passed.
 _VIOLATES, _MISSING, _NO_BASELINE, _NO_ANSWER = 1, 2, 3, 4
 
 
@@ -50,7 +50,7 @@ def diagnose(
     allow_missing: bool = False,
 ) -> Diagnosis:
     selections = Selector(table.metrics, warnings).select_all(rules)
-    if _values_read_for_a_node(rules, selections) * len(table.nodes) > _MAX_JUDGEMENTS:
+    if _values_read_per_node(rules, selections) * len(table.nodes) > _MAX_JUDGEMENTS:
         raise UsageError(f"The rules read more than {_MAX_JUDGEMENTS:,} values in all. Split the data or the rules.")
     judge = _Judge(table, baseline, warnings, allow_missing)
     for rule, selection in zip(rules, selections, strict=True):
@@ -63,7 +63,7 @@ def diagnose(
 
 
 def variance(values: Floats, baselines: Floats | float) -> Floats:
-    """Negative below the baseline whatever its sign. Against zero it is zero or infinite."""
+    """Return the relative difference from the baseline, which is negative below it. A zero baseline gives 0 or inf."""
     with np.errstate(all="ignore"):
         return np.where(values == baselines, 0.0, (values - baselines) / np.abs(baselines))
 
@@ -77,7 +77,7 @@ def judge_values(rule: DiagnosisRule, criteria: Criteria, values: Floats) -> tup
 
 @dataclass(frozen=True)
 class _Findings:
-    """What one rule found. Its words are only put together for the nodes that are not accepted."""
+    """One rule's outcome for each value. It is formatted later, and only for the nodes that are not accepted."""
 
     rule: DiagnosisRule
     columns: list[int]
@@ -130,7 +130,7 @@ class _Judge:
         return Judgement(node, verdict, categories, len(details), ",".join(details))
 
     def _judge_columns(self, rule: DiagnosisRule, columns: list[int]) -> Any:
-        """Each row's count of violations."""
+        """Apply a rule to its columns, and return the number of violations in each row."""
         values = self._table.numbers(columns)
         codes = np.zeros(values.shape, np.int8)
         missing = np.isnan(values)
@@ -152,7 +152,8 @@ class _Judge:
         self._undecided |= (codes >= _NO_BASELINE).any(axis=1)
         if not self._allow_missing:
             self._rejected |= missing.any(axis=1)
-        return ((codes == _VIOLATES) | (missing & (rule.function == "failure_check"))).sum(axis=1)
+        counted = [_VIOLATES, _MISSING] if rule.function == "failure_check" else [_VIOLATES]
+        return np.isin(codes, counted).sum(axis=1)
 
     def _baselines(self, rule: DiagnosisRule, columns: list[int]) -> list[float]:
         names = [self._table.metrics[column] for column in columns]
@@ -161,7 +162,7 @@ class _Judge:
         baseline = self._baseline or {}
         found = [next((baseline[key] for key in _baseline_keys(name) if key in baseline), math.nan) for name in names]
         if absent := [name for name, value in zip(names, found, strict=True) if math.isnan(value)]:
-            self._warnings.append(f"{rule.place} cannot judge {some(absent)}: the baseline has no such value.")
+            self._warnings.append(f"{rule.place} cannot judge {format_names(absent)}: the baseline has no such value.")
         return found
 
     def _combine(self, rule: DiagnosisRule, criteria: Criteria, row: int) -> bool:
@@ -181,7 +182,7 @@ class _Judge:
         return holds
 
     def _describe(self, row: int) -> Iterator[tuple[str | None, str]]:
-        """A category and a detail for each finding."""
+        """Yield a category and a detail for each finding in the row."""
         values = self._table.values[row].tolist()
         for found in (found for found in self._findings if found.has_any[row]):
             rule, codes = found.rule, found.codes[row]
@@ -197,11 +198,11 @@ class _Judge:
                     yield "RuleError", f"{name}(VAL: {values[column]!r} ERROR: no answer Rule:{rule.criteria.text})"
                 else:
                     baseline = found.baselines[position] if found.baselines else None
-                    figures = _figures(values[column], baseline, rule.criteria)
+                    figures = _format_violation(values[column], baseline, rule.criteria)
                     yield None if rule.store else rule.category, f"{name}({figures} Rule:{rule.criteria.text})"
 
 
-def _values_read_for_a_node(rules: Sequence[DiagnosisRule], selections: Sequence[Selection]) -> int:
+def _values_read_per_node(rules: Sequence[DiagnosisRule], selections: Sequence[Selection]) -> int:
     total = stored = 0
     for rule, selection in zip(rules, selections, strict=True):
         total += len(selection.columns) + len(selection.unmatched)
@@ -212,8 +213,8 @@ def _values_read_for_a_node(rules: Sequence[DiagnosisRule], selections: Sequence
     return total
 
 
-def _figures(value: float, baseline: float | None, criteria: Criteria) -> str:
-    """SuperBench's digits, and all of them where those would make unequal numbers look equal."""
+def _format_violation(value: float, baseline: float | None, criteria: Criteria) -> str:
+    """Format a violation as SuperBench does, but with all digits where rounding would hide the difference."""
     shown = f"{value:.4f}"
     if baseline is None:
         looks_like_limit = float(shown) != value and abs(float(shown)) in criteria.magnitudes
@@ -234,10 +235,10 @@ def _baseline_keys(name: str) -> tuple[str, str]:
 def _warn_of_unreported(
     table: ResultTable, rules: Sequence[DiagnosisRule], baseline: Mapping[str, float], warnings: list[str]
 ) -> None:
-    """A metric that every node lacks is no column, so no rule can find it missing."""
+    """Warn of baseline metrics that no node reports. They have no column, so no rule can find them missing."""
     reported = {key for name in table.metrics for key in _baseline_keys(name)}
     unreported = [name for name in baseline if name not in reported]
     selector = Selector(unreported, warnings)
     for rule in rules:
         if names := sorted({unreported[at] for pattern in rule.patterns for at in selector.matching(pattern)}):
-            warnings.append(f"{rule.place}: the baseline has {some(names)}, which no node reports.")
+            warnings.append(f"{rule.place}: the baseline has {format_names(names)}, which no node reports.")

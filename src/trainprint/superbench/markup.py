@@ -1,4 +1,4 @@
-"""Tables in Markdown and HTML, in which every cell stays text."""
+"""Writes tables in Markdown and HTML, with every cell escaped."""
 
 import html
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ def heading(text: str, file_format: str) -> str:
 
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]], file_format: str) -> Iterator[str]:
-    """`file_format` is md or html."""
+    """Yield the lines of a table in `file_format`, which is "md" or "html"."""
     escape = escape_markdown if file_format == "md" else html_text
     titles = [escape(title) for title in header]
     body = ([escape(cell) if isinstance(cell, str) else str(cell) for cell in row] for row in rows)

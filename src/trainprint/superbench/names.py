@@ -1,4 +1,4 @@
-"""What the parts of a metric's name mean: `<benchmark>[:<tag>][/<model>]/<metric>[:<rank>]`."""
+"""Parses metric names, which have the form `<benchmark>[:<tag>][/<model>]/<metric>[:<rank>]`."""
 
 import re
 
@@ -14,10 +14,10 @@ def without_rank(name: str) -> str:
 
 
 def is_deterministic(name: str) -> bool:
-    """Whether the metric is a fingerprint or a setting, which is only ever equal or not. A tag does not make it one."""
+    """Tell whether the metric is a fingerprint or a setting, which must never be rounded or averaged."""
     return "deterministic" in name.rpartition("/")[2]
 
 
-def some(names: list[str], most: int = 3) -> str:
-    """The first few of a list, for a message."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def format_names(names: list[str]) -> str:
+    """List the first three names for a message, and count the rest."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,4 +1,4 @@
-"""The files that the result commands write, under SuperBench's names and in its layouts."""
+"""Writes the output files of the `result` commands, with SuperBench's names and layouts."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +10,7 @@ from trainprint.core.files import atomic_write
 from trainprint.superbench.cells import Cell, cell_rows
 from trainprint.superbench.diagnosis import Diagnosis
 from trainprint.superbench.markup import heading, table_lines
-from trainprint.superbench.names import is_deterministic, some
+from trainprint.superbench.names import format_names, is_deterministic
 from trainprint.superbench.summary import Figure, rounded
 from trainprint.superbench.table import ResultTable
 
@@ -24,7 +24,7 @@ _RESERVED_NAMES = {"index", *_JSON_NAMES, *_JSON_NAMES.values()}
 
 
 class DiagnosisSheet:
-    """The one table behind every format of a diagnosis."""
+    """The rows and columns of a diagnosis, shared by all output formats."""
 
     def __init__(self, table: ResultTable, diagnosis: Diagnosis, output_all: bool, warnings: list[str]) -> None:
         self.table, self.diagnosis, self._output_all = table, diagnosis, output_all
@@ -38,7 +38,9 @@ class DiagnosisSheet:
             )
             columns = sorted(diagnosis.functions, key=table.metrics.__getitem__)
         if reserved := [table.metrics[column] for column in columns if table.metrics[column] in _RESERVED_NAMES]:
-            warnings.append(f"The data's {some(reserved)} is left out of the output, which has its own of that name.")
+            warnings.append(
+                f"The data's {format_names(reserved)} is left out of the output, which has its own of that name."
+            )
         self._columns = [column for column in columns if table.metrics[column] not in _RESERVED_NAMES]
         self._verdict_is_last = output_all and not listed
         titles = list(_JSON_NAMES)[0 if output_all else 2 :]
@@ -73,7 +75,7 @@ def write_diagnosis(sheet: DiagnosisSheet, folder: Path, file_format: str, digit
         records = (dict(zip(names, [*cells[1:], cells[0]], strict=True)) for cells in sheet.cells("N/A"))
         write_text(path, (json.dumps(record) + "\n" for record in records))
     else:
-        write_text(path, table_lines(sheet.header, _for_reading(sheet, digits), file_format) if sheet.rows else ())
+        write_text(path, table_lines(sheet.header, _rounded_cells(sheet, digits), file_format) if sheet.rows else ())
     return path
 
 
@@ -114,7 +116,7 @@ def write_text(path: Path, pieces: Iterable[str]) -> None:
 
 
 def _json_array(sheet: DiagnosisSheet) -> Iterator[str]:
-    """Indented through the separators, since `indent` would turn off the fast encoder."""
+    """Yield indented JSON. The separators do the indenting, since `indent` would turn off the fast encoder."""
     names = [_JSON_NAMES.get(name, name) for name in sheet.header]
     encode = json.JSONEncoder(separators=(",\n        ", ": ")).encode
     for number, cells in enumerate(sheet.cells("N/A")):
@@ -123,7 +125,7 @@ def _json_array(sheet: DiagnosisSheet) -> Iterator[str]:
     yield "\n]" if sheet.rows else "[]"
 
 
-def _for_reading(sheet: DiagnosisSheet, digits: int) -> Iterator[list[Cell]]:
+def _rounded_cells(sheet: DiagnosisSheet, digits: int) -> Iterator[list[Cell]]:
     selected = [position for position, column in sheet.metric_at.items() if column in sheet.diagnosis.functions]
     percentages = [position for position in selected if sheet.is_variance(position)]
     measured = [p for p in selected if not sheet.is_variance(p) and not is_deterministic(sheet.header[p])]

@@ -1,4 +1,4 @@
-"""Reads a rule file's YAML within bounds, as nodes that know their lines. It constructs no object."""
+"""Reads a rule file as YAML nodes, so that errors can name a line and numbers keep their spelling."""
 
 import difflib
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 @dataclass(frozen=True)
 class Entry:
-    """A value in the file, with the line of its key, and the words by which a message names it."""
+    """A value in the file. `line` is the line of its key, and `label` is what error messages call it."""
 
     path: Path
     line: int
@@ -51,11 +51,11 @@ class Entry:
         return str(self.node.value)
 
     def boolean(self) -> bool | None:
-        """None if it is some other word."""
+        """Return the value as a boolean, or None if it is some other word."""
         return False if self.is_null else yaml.SafeLoader.bool_values.get(self.text().lower())
 
     def items(self) -> list["Entry"]:
-        """A list's items; a single value is a list of one."""
+        """Return a list's items. A single value counts as a list of one."""
         if not isinstance(self.node, yaml.SequenceNode):
             return [self]
         if not self.node.value:

@@ -1,4 +1,4 @@
-"""Diagnosis and summary rules, checked as they are read."""
+"""Reads and validates diagnosis and summary rules."""
 
 import re
 from collections.abc import Iterator
@@ -102,7 +102,7 @@ def _read_patterns(rule: Entry, keys: dict[str, Entry]) -> list[Pattern]:
 
 
 def _read_criteria(entry: Entry, stored: list[str] | None) -> Criteria:
-    """`stored` names the earlier stored rules for multi_rules, and is None for a criteria of one number."""
+    """Parse and check a criteria. `stored` names the earlier stored rules under multi_rules, and is otherwise None."""
     try:
         criteria = Criteria(entry.text())
         for key in criteria.keys:
@@ -110,7 +110,7 @@ def _read_criteria(entry: Entry, stored: list[str] | None) -> Criteria:
                 raise CriteriaError("it subscripts a number; only multi_rules sees stored results")
             if key not in stored:
                 hint = did_you_mean(str(key), stored)
-                raise UsageError(f"{entry.place} reads {key!r}, which is no earlier rule with 'store: true'.{hint}")
+                raise UsageError(f"{entry.place} reads {key!r}, which is not an earlier rule with 'store: true'.{hint}")
         if stored is None:
             _try_on_numbers(criteria)
     except CriteriaError as error:
@@ -119,7 +119,7 @@ def _read_criteria(entry: Entry, stored: list[str] | None) -> Criteria:
 
 
 def _try_on_numbers(criteria: Criteria) -> None:
-    """Zero alone will not do: a sound criteria may divide by its argument."""
+    """Raise if the criteria has no answer for ordinary numbers. A valid one may fail on zero, so try a second."""
     try:
         criteria.holds(0.0)
     except CriteriaError:

@@ -1,4 +1,4 @@
-"""Which metrics a rule's patterns select, and how it pools them, with bounds on the regular expressions."""
+"""Selects and pools metrics by a rule's regular expressions, within limits of time and size."""
 
 import difflib
 import math
@@ -13,12 +13,12 @@ from typing import Any
 import regex
 
 from trainprint.core.errors import UsageError
-from trainprint.superbench.names import benchmark_key, some, without_rank
+from trainprint.superbench.names import benchmark_key, format_names, without_rank
 from trainprint.superbench.rules import Pattern, Rule, SummaryRule
 
 _MAX_PATTERN_CHARACTERS = 2000
 _MAX_REPEATS = 100_000
-_MAX_SECONDS_A_MATCH = 1.0
+_MAX_SECONDS_PER_MATCH = 1.0
 _MAX_SECONDS = 30.0
 _MAX_HINTS = 20
 _REPEAT_COUNT = re.compile(r"\{(\d+)")
@@ -42,7 +42,7 @@ class Selector:
         self._hints_left = _MAX_HINTS
 
     def select_all(self, rules: Sequence[Rule]) -> list[Selection]:
-        """Warns of each pattern that selects nothing, and refuses rules of which none selects anything."""
+        """Select each rule's columns. Warn of a pattern that matches nothing, and raise if none matches anything."""
         selections = [self._select(rule) for rule in rules]
         if not any(selection.columns for selection in selections):
             raise UsageError("No rule selects any metric in the data, so there is nothing to judge or summarise.")
@@ -55,10 +55,12 @@ class Selector:
         except re.error as error:
             if same := [column for column in columns if self._metrics[column] == pattern.text]:
                 return same
-            raise UsageError(f"{pattern.place}: '{pattern.text}' is no valid regular expression ({error}).") from error
+            raise UsageError(
+                f"{pattern.place}: '{pattern.text}' is not a valid regular expression ({error})."
+            ) from error
 
     def pools(self, rule: SummaryRule, columns: Iterable[int]) -> dict[str, list[int]]:
-        """The columns under their pooled names."""
+        """Group the columns by their pooled names."""
         pools = defaultdict(list)
         for column in columns:
             name = self._metrics[column]
@@ -66,13 +68,13 @@ class Selector:
         return pools
 
     def starred(self, rule: SummaryRule, name: str) -> str | None:
-        """The name with `*` for each span that the rule's `aggregate` expression captures; None if it has no match."""
+        """Replace each part of the name that the rule's `aggregate` captures with `*`. Return None if none matches."""
         if not isinstance(rule.aggregate, Pattern):
             return None
         try:
             match = self._search(rule.aggregate, name)
         except re.error as error:
-            raise UsageError(f"{rule.aggregate.place} is no valid regular expression ({error}).") from error
+            raise UsageError(f"{rule.aggregate.place} is not a valid regular expression ({error}).") from error
         if not self._compiled[rule.aggregate.text].groups:
             raise UsageError(f"{rule.aggregate.place} must be true, false, or a regular expression with a (group).")
         if not match:
@@ -99,11 +101,11 @@ class Selector:
     def _warn(self, pattern: Pattern, problem: str) -> None:
         self._hints_left -= 1
         nearest = self._nearest(pattern.text) if self._hints_left >= 0 else []
-        hint = f" Nearest metrics: {some(nearest)}." if nearest else ""
+        hint = f" Nearest metrics: {format_names(nearest)}." if nearest else ""
         self._warnings.append(f"{pattern.place}: '{pattern.text}' {problem}.{hint}")
 
     def _nearest(self, text: str) -> list[str]:
-        """difflib is slow, so it only ranks the names that share the most triples of letters."""
+        """Find the most similar metric names. difflib is slow, so it only ranks those that share the most trigrams."""
         triples = {text[start : start + 3] for start in range(min(len(text), 200))}
         shortlist = sorted(self._metrics[:10_000], key=lambda name: -sum(triple in name for triple in triples))[:20]
         return difflib.get_close_matches(text[:200], shortlist, n=3, cutoff=0)
@@ -114,7 +116,7 @@ class Selector:
         try:
             if time.process_time() > self._deadline:
                 raise TimeoutError
-            return self._compiled[pattern.text].search(name, timeout=_MAX_SECONDS_A_MATCH)
+            return self._compiled[pattern.text].search(name, timeout=_MAX_SECONDS_PER_MATCH)
         except (TimeoutError, MemoryError) as error:
             raise UsageError(
                 f"{pattern.place}: '{pattern.text}' takes too long on '{name}'. Avoid a repeat inside a repeat."
@@ -122,7 +124,7 @@ class Selector:
 
 
 def _compile(pattern: Pattern) -> Any:
-    """`re` says what is valid. `regex` matches, because it can stop at a deadline, but it unrolls counted repeats."""
+    """Compile with `regex`, which has time-outs but unrolls counted repeats. `re` decides what syntax is valid."""
     text = pattern.text
     if len(text) > _MAX_PATTERN_CHARACTERS:
         raise UsageError(f"{pattern.place}: a pattern is longer than {_MAX_PATTERN_CHARACTERS:,} characters.")

@@ -1,4 +1,4 @@
-"""Stored runs as SuperBench's results, under its metric names."""
+"""Converts stored runs into SuperBench's results, with its metric names."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _MODEL_OPTIONS = (
     *("seq_len", "hidden_size", "num_classes", "input_size", "num_layers"),
     *("num_hidden_layers", "num_attention_heads", "intermediate_size"),
 )
-# 48 bits a part, which a float holds exactly, and so does a spreadsheet's 15 digits.
+# Each part has 48 bits, which both a float and a spreadsheet's 15 digits hold exactly.
 _FINGERPRINT_PARTS, _PART_DIGITS = 3, 12
 
 
@@ -37,13 +37,13 @@ class Result:
 
 
 def newest_results(store: Store) -> list[Result]:
-    """The newest run of each benchmark on each node and device. A rerun would hide the fault that called for it.
+    """Return the newest run of each benchmark on each node and device.
 
-    A damaged run raises: passing over it would put an older run in its place.
+    Reruns are left out, since they would hide the original fault. A damaged run raises, so no older one replaces it.
     """
     runs = (run for run in map(store.run, store.ids("runs")) if run.rerun_of is None)
     newest = {(run.node, _device(run), _prefix(run)): run for run in runs}
-    # A run that failed before it found its device stands for all of the node's, until a newer one.
+    # A run that failed before it found its device counts for all devices of its node, until there is a newer run.
     latest = {(node, prefix): run for (node, _, prefix), run in sorted(newest.items(), key=lambda item: item[1].run)}
     kept = [
         run
@@ -72,7 +72,7 @@ def result_of(run: Run) -> Result:
 
 
 def by_node(results: Sequence[Result]) -> dict[str, dict[str, float | None]]:
-    """The lines of results-summary.jsonl. Several results of one name are numbered, as SuperBench's ranks are."""
+    """Group the metrics by node. Several results of one name get a numeric suffix, like SuperBench's ranks."""
     groups: dict[tuple[str, str], list[Result]] = {}
     for result in results:
         groups.setdefault((result.run.node, result.prefix), []).append(result)
@@ -87,13 +87,13 @@ def by_node(results: Sequence[Result]) -> dict[str, dict[str, float | None]]:
 def write_results(results: Sequence[Result], folder: Path) -> list[Path]:
     summary, full = folder / "results-summary.jsonl", folder / "results-full.json"
     write_text(summary, (json.dumps({**metrics, "node": node}) + "\n" for node, metrics in by_node(results).items()))
-    objects = list(map(_in_full, results))
+    objects = list(map(_full_record, results))
     write_text(full, [json.dumps(objects[0] if len(objects) == 1 else objects, indent=2)])
     return [summary, full]
 
 
 def _prefix(run: Run) -> str:
-    """A tag tells precisions and actions apart, whose fingerprints would overwrite each other."""
+    """Return the run's metric prefix. Precision and action become tags, so their fingerprints do not collide."""
     workload = run.workload
     if workload.get("model") == "dist-inference":
         return "dist-inference"
@@ -141,7 +141,7 @@ def _determinism(run: Run, warmup: int) -> dict[str, float | None]:
     return {name: value for name, value in metrics.items() if value is not None}
 
 
-def _in_full(result: Result) -> dict[str, Any]:
+def _full_record(result: Result) -> dict[str, Any]:
     run = result.run
     ended = run.started + timedelta(milliseconds=sum(run.step_times_ms))
     is_micro = result.prefix == "dist-inference"

@@ -1,4 +1,4 @@
-"""Statistics of metrics over all nodes, by the summary rules."""
+"""Computes statistics of metrics over all nodes, as the summary rules ask."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Figure(NamedTuple):
 def summarize(
     table: ResultTable, rules: Sequence[SummaryRule], digits: int, warnings: list[str]
 ) -> dict[str, list[Figure]]:
-    """Figures by category."""
+    """Compute every rule's statistics, grouped by category."""
     selector = Selector(table.metrics, warnings)
     categories: dict[str, list[Figure]] = {}
     for rule, selection in zip(rules, selector.select_all(rules), strict=True):
@@ -39,19 +39,19 @@ def summarize(
 
 
 def samples_of(table: ResultTable, columns: Sequence[int]) -> Floats:
-    """The values that the columns hold, pooled."""
+    """Return all values in the columns that are not missing, as one array."""
     values = table.numbers(columns).T.ravel()
     return values[~np.isnan(values)]
 
 
 def mean(samples: Floats) -> float:
-    """Held within the samples, which makes the mean of identical values exact."""
+    """Return the mean, clamped to the samples' range so that the mean of identical values is exact."""
     with np.errstate(all="ignore"):
         return float(min(max(samples.mean(), samples.min()), samples.max()))
 
 
 def rounded(value: float, digits: int) -> float:
-    """Significant digits below 1, decimals from there on; 0 digits leaves the value as it is."""
+    """Round to significant digits below 1 and to decimal places otherwise. With 0 digits, do not round."""
     if not digits:
         return value
     return float(f"{value:.{digits}g}") if abs(value) < 1 else round(value, digits)
@@ -67,7 +67,7 @@ def _statistic(name: str, samples: Floats, ordered: Floats) -> float:
     if name == "std":
         with np.errstate(all="ignore"):
             return math.sqrt(np.square(samples - mean(samples)).sum() / (len(samples) - 1))
-    percent = 0 if name == "min" else 100 if name == "max" else int(name[1:])
+    percent = int({"min": "0", "max": "100"}.get(name, name[1:]))
     below, hundredths = divmod((len(samples) - 1) * percent, 100)
-    low, high = float(ordered[below]), float(ordered[below + bool(hundredths)])
+    low, high = float(ordered[below]), float(ordered[below + 1 if hundredths else below])
     return low if low == high or math.isinf(low) else low + (high - low) * hundredths / 100

@@ -1,4 +1,4 @@
-"""Results as a table of nodes by metrics: what every result command works on, wherever it was read from."""
+"""The table of nodes by metrics that every `result` command works on, built from files or from the store."""
 
 import math
 import re
@@ -30,14 +30,14 @@ _MISSING_WORDS = {"", "n/a", "na", "null", "none"}
 @dataclass(frozen=True)
 class ResultTable:
     nodes: list[str]
-    """One for each row. A node with several runs has several rows."""
+    """The node of each row. A node with several runs has several rows."""
     metrics: list[str]
     values: Floats
-    """NaN where a value is missing, or is no number."""
+    """NaN where a value is missing, or is not a number."""
     texts: dict[int, dict[int, str]]
-    """By row, then column: the cells that are no numbers."""
+    """The cells that are not numbers, by row and then by column."""
     unusable: dict[int, str]
-    """By column: why no rule may select it."""
+    """For each column that holds such a cell, the error to raise if a rule selects it."""
 
     def numbers(self, columns: Sequence[int]) -> Floats:
         for column in columns:
@@ -47,7 +47,7 @@ class ResultTable:
 
 
 class TableBuilder:
-    """Takes runs from any source. A node's runs from different sources share a row if they share no metric."""
+    """Collects runs into a table. A node's runs from different sources share a row if they share no metric."""
 
     def __init__(self) -> None:
         self._nodes: list[str] = []
@@ -60,7 +60,7 @@ class TableBuilder:
         self._layout = np.empty(0, np.intp)
 
     def add(self, node: str, names: Sequence[str], values: Sequence[Any], *, source: str, place: str) -> None:
-        """One run. `source` is the file or store, and `place` is how a message points at the run."""
+        """Add one run. `source` names its file or store, and `place` locates the run in error messages."""
         if names != self._names:
             self._layout, self._names = self._lay_out(names, place), names
         row = self._row(_checked_name(node, place), source)
@@ -111,7 +111,7 @@ class TableBuilder:
 
 
 def to_number(name: str, value: Any) -> float:
-    """NaN for a missing value. Raises ValueError, with the cause, for what is no number."""
+    """Convert a value to a float, or to NaN if it is missing. Raise ValueError if it is not a number."""
     if isinstance(value, str):
         text = value.strip().lower()
         if text in _MISSING_WORDS:
@@ -128,7 +128,7 @@ def to_number(name: str, value: Any) -> float:
 
 
 def read_data_files(paths: Iterable[Path], builder: TableBuilder) -> None:
-    """Adds the runs in SuperBench's results-summary.jsonl files."""
+    """Add the runs in SuperBench's results-summary.jsonl files."""
     for path in paths:
         record = None
         for record in json_objects(path):

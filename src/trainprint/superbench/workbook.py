@@ -1,4 +1,4 @@
-"""Excel workbooks, written a row at a time, in which text never becomes a formula or a link."""
+"""Writes Excel workbooks a row at a time. Text never becomes a formula or a link."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ def exact_positions(header: Sequence[str]) -> frozenset[int]:
 def write_row(
     sheet: Any, row: int, cells: Sequence[Cell], styles: Sequence[Any] = (), exact: frozenset[int] = frozenset()
 ) -> None:
-    """At the `exact` positions, a number that Excel's 15 digits would change is written as text."""
+    """Write one row. At the `exact` positions, a number that Excel's 15 digits would change is written as text."""
     if len(cells) > _MAX_COLUMNS or row >= _MAX_ROWS:
         raise UsageError(f"Excel holds {_MAX_COLUMNS:,} columns and {_MAX_ROWS:,} rows. Choose another format.")
     for column, cell in enumerate(cells):

@@ -1,4 +1,4 @@
-"""The choice of attention kernel."""
+"""Restricts scaled dot-product attention to one kernel."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ _BACKENDS = {
 
 @contextmanager
 def attention_kernel(kernel: AttentionKernel) -> Iterator[None]:
-    """Allows this kernel alone, so that no other can stand in for it unnoticed. `auto` leaves the choice to torch."""
+    """Allow only this kernel, so that torch cannot silently fall back to another. `auto` lets torch choose."""
     if kernel == "auto":
         yield
         return

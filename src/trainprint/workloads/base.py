@@ -17,7 +17,7 @@ from trainprint.workloads.portable import Stream
 
 @dataclass(frozen=True)
 class Batch:
-    """Some samples. The first dimension of every tensor counts them."""
+    """A batch of samples. The first dimension of every tensor is the batch dimension."""
 
     inputs: dict[str, torch.Tensor]
     """The keyword arguments that the model is called with."""
@@ -33,7 +33,7 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def take(self, positions: torch.Tensor) -> Batch:
-        """Fresh CPU tensors, which the caller may change."""
+        """Return the samples at these positions as new CPU tensors, which the caller may change."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Dataset:
 
     @classmethod
     def from_table(cls, prepared: pa.Table | None, read_split: Callable[[pa.Table], Samples]) -> "Dataset":
-        """The user's data, shuffled for each epoch."""
+        """Wrap the user's prepared data, to be shuffled for each epoch."""
         assert prepared is not None, "the workload's YAML file must say what it `reads`"
         train, evaluation = select_split(prepared, "train"), select_split(prepared, "eval")
         held_out = read_split(evaluation) if evaluation.num_rows else None
@@ -57,18 +57,18 @@ class Workload(BaseModel, ABC):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
     communicates: ClassVar[bool] = False
-    """Its forward pass calls collectives, so every rank needs as many samples as the others."""
+    """Whether the forward pass calls collectives, in which case all ranks need the same number of samples."""
 
     @abstractmethod
     def build_dataset(self, prepared: pa.Table | None, seed: int) -> Dataset:
-        """`prepared` holds the user's data, where the YAML file says what the workload `reads`."""
+        """Build the samples. `prepared` holds the user's data if the YAML file says what the workload `reads`."""
 
     @abstractmethod
     def build_model(self, dataset: Dataset) -> nn.Module:
-        """The model in fp32. Also called on the meta device, to size it."""
+        """Build the model in fp32. It is also called on the meta device, to estimate the memory needed."""
 
     def initialize(self, model: nn.Module, seed: int) -> None:
-        """Sets the initial weights, to the same bits on every platform."""
+        """Set the initial weights, to the same bits on every platform."""
         for name, parameter in model.named_parameters():
             owner, _, role = name.rpartition(".")
             module = model.get_submodule(owner)
@@ -83,21 +83,21 @@ class Workload(BaseModel, ABC):
                 nn.init.zeros_(module.weight[module.padding_idx])
 
     def initial_deviation(self, name: str, parameter: torch.Tensor) -> float:
-        """For a weight that is neither a bias nor a norm's scale. By default, one over the root of its fan-in."""
+        """Return a weight's initial standard deviation, 1 / sqrt(fan-in) by default. Biases and norms do not use it."""
         return 1 / math.sqrt(max(1, math.prod(parameter.shape[1:])))
 
     @abstractmethod
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer: ...
 
     def logits(self, output: Any) -> torch.Tensor:
-        """The scores for each class, one row a sample, out of what the model returned."""
+        """Extract the class scores from the model's output, with one row for each sample."""
         assert isinstance(output, torch.Tensor)
         return output
 
     def loss(self, output: Any, batch: Batch) -> torch.Tensor:
-        """The mean over the batch."""
+        """Return the mean loss over the batch."""
         return nn.functional.cross_entropy(self.logits(output).float(), batch.target)
 
     def score(self, logits: torch.Tensor, target: torch.Tensor) -> dict[str, float]:
-        """Figures of quality, from the fp32 logits and the targets of a whole epoch, on the CPU."""
+        """Compute quality metrics from the fp32 logits and the targets of a whole epoch, on the CPU."""
         return {"accuracy": (logits.argmax(dim=-1) == target).double().mean().item()}

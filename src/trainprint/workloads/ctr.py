@@ -18,7 +18,7 @@ from trainprint.workloads.options import Count, LearningRate, Size
 @dataclass(frozen=True)
 class Impressions:
     ids: torch.Tensor
-    """The rows of the embedding table, sample after sample and slot after slot, and then one of padding."""
+    """Row numbers in the embedding table, ordered by sample and then by slot, with one padding id at the end."""
     starts: torch.Tensor
     counts: torch.Tensor
     dense: torch.Tensor
@@ -58,7 +58,7 @@ class Ctr(Workload, SlotLayout):
         return LazyAdam(model.parameters(), self.learning_rate)
 
     def score(self, logits: torch.Tensor, target: torch.Tensor) -> dict[str, float]:
-        """AUC is left out where it has no meaning: for samples of one class, or scores that are not finite."""
+        """Add the AUC, unless all samples have one class or a score is not finite."""
         scores, odds = super().score(logits, target), logits[:, 1] - logits[:, 0]
         if 0 < target.sum() < len(target) and odds.isfinite().all():
             scores["auc"] = area_under_curve(odds, target)
@@ -81,7 +81,7 @@ class ClickModel(nn.Module):
 
 
 def area_under_curve(scores: torch.Tensor, target: torch.Tensor) -> float:
-    """The exact chance that a click scores above a miss, a tie counting as half."""
+    """Return the exact probability that a click scores above a miss, counting a tie as half."""
     clicks, misses = scores[target == 1], scores[target == 0].sort().values
     below, up_to = (torch.searchsorted(misses, clicks, side=side).sum().item() for side in ("left", "right"))
     return (below + up_to) / (2 * len(clicks) * len(misses))

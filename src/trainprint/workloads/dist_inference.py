@@ -19,7 +19,7 @@ _SAMPLES = 2**20
 
 @dataclass(frozen=True)
 class Rows:
-    """A few random rows, over and over. Their number is prime, so that batches and ranks do not repeat each other."""
+    """Cycles through a few random rows. Their number is prime, so that batches and ranks do not repeat each other."""
 
     values: torch.Tensor
 
@@ -50,7 +50,7 @@ class DistInference(Workload):
         return Layers(self)
 
     def initialize(self, model: nn.Module, seed: int) -> None:
-        # Biases too: with zeros, addmm would add nothing.
+        # Biases are random too, since addmm would add nothing with zeros.
         for name, parameter in model.named_parameters():
             Stream(seed, "weight", name).fill_uniform(parameter, len(parameter) ** -0.5)
 
@@ -58,7 +58,7 @@ class DistInference(Workload):
         raise UsageError("dist-inference has nothing to train. Use action=infer.")
 
     def logits(self, output: Any) -> torch.Tensor:
-        """It has no classes."""
+        """Return no scores, since this workload has no classes."""
         return torch.empty(len(output), 0)
 
     def loss(self, output: Any, batch: Batch) -> torch.Tensor:
@@ -82,7 +82,7 @@ class Computation(nn.Module):
 
 
 class Collective(nn.Module):
-    """A module of its own, so that what it returns is fingerprinted apart from what it was given."""
+    """Runs one collective. It is a separate module, so that its output gets a digest of its own."""
 
     def __init__(self, kernel: str) -> None:
         super().__init__()
@@ -112,7 +112,7 @@ class Layer(nn.Module):
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         activated: torch.Tensor = self.activation(self.collective(self.computation(rows)))
-        # Passed on whole, what was gathered would grow by the number of ranks with each layer.
+        # Without the mean, the gathered tensor would grow by the number of ranks with each layer.
         return activated.mean(dim=0) if self.collective.kernel == "allgather" else activated
 
 

@@ -69,7 +69,7 @@ class Encoder(Workload):
 
 
 class DotProductAttention(nn.Module):
-    """A module of its own, so that the kernel's output is fingerprinted before anything else touches it."""
+    """Runs the attention kernel. It is a separate module, so that the kernel's output gets a digest of its own."""
 
     def __init__(self, options: Encoder) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""GPT-2."""
+"""GPT-2, classifying by its last token."""
 
 from torch import nn
 from transformers import GPT2Config, GPT2Model
@@ -21,7 +21,7 @@ class Gpt2(Transformer):
             attn_pdrop=self.dropout,
         )
         backbone: nn.Module = GPT2Model(config)
-        # Conv1D is a linear layer with its weight transposed, which FP8 would pass over.
+        # Conv1D is a linear layer with its weight transposed, which the FP8 conversion would skip.
         for name, module in list(backbone.named_modules()):
             if isinstance(module, Conv1D):
                 backbone.set_submodule(name, nn.Linear(*module.weight.shape))

@@ -1,4 +1,4 @@
-"""The kinds of option that several workloads share, with their limits."""
+"""The option types that several workloads share, with their limits."""
 
 from typing import Annotated
 

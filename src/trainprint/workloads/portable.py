@@ -14,7 +14,7 @@ _CHUNK = 2**18
 
 
 class Stream:
-    """Numbers that depend on the seed and the key alone, so that no draw disturbs another."""
+    """A random generator that depends only on a seed and a key, so that no stream's draws affect another's."""
 
     def __init__(self, seed: int, *key: str | int) -> None:
         name = "/".join(map(str, (seed, *key)))
@@ -27,13 +27,13 @@ class Stream:
         return torch.from_numpy((self.words(math.prod(shape)) % np.uint64(below)).astype(np.int64)).reshape(shape)
 
     def normal(self, *shape: int) -> torch.Tensor:
-        """Close to the standard normal: each number is the sum of four uniform ones."""
+        """Draw from nearly the standard normal distribution: each number is the sum of four uniform ones."""
         parts = self.words(math.prod(shape)).view("<i2").astype(np.int32)
         sums = parts[0::4] + parts[1::4] + parts[2::4] + parts[3::4] + 2
         return torch.from_numpy(sums.astype(np.float32) * np.float32(math.sqrt(3) / 2**16)).reshape(shape)
 
     def fill_uniform(self, tensor: torch.Tensor, deviation: float) -> None:
-        """Mean 0 and the given standard deviation, in logical order whatever the tensor's layout."""
+        """Fill the tensor with mean 0 and this standard deviation, in logical order whatever its memory layout."""
         scale = np.float32(deviation * math.sqrt(3) / 2**23)
         filled = tensor.detach().contiguous()
         for chunk in filled.view(-1).split(_CHUNK):
@@ -45,5 +45,5 @@ class Stream:
 
 
 def permutation(count: int, seed: int, epoch: int) -> torch.Tensor:
-    """The numbers below `count`, in this epoch's order."""
+    """Shuffle the numbers below `count` into this epoch's order."""
     return torch.from_numpy(np.argsort(Stream(seed, "shuffle", epoch).words(count), kind="stable"))

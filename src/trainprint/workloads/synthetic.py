@@ -20,7 +20,7 @@ class SyntheticWorkload(Workload):
 
     @abstractmethod
     def draw_inputs(self, stream: Stream) -> dict[str, torch.Tensor]:
-        """One sample, with no batch dimension."""
+        """Draw the inputs of one sample, with no batch dimension."""
 
     def build_dataset(self, prepared: pa.Table | None, seed: int) -> Dataset:
         return Dataset("synthetic", SyntheticSamples(self, seed))

@@ -39,18 +39,18 @@ class Transformer(SyntheticWorkload):
     def build_backbone(self) -> nn.Module: ...
 
     def backbone_settings(self) -> dict[str, Any]:
-        """What every family's config takes under the same name."""
+        """Return the config arguments that all model families share."""
         sizes = {"hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "max_position_embeddings"}
         fixed = {"attn_implementation": "sdpa", "use_cache": False, "bos_token_id": None, "eos_token_id": None}
         return self.model_dump(include=sizes) | fixed
 
     def pool(self, output: Any) -> torch.Tensor:
-        """One vector a sample. In a causal model only the last token has seen all the others."""
+        """Return one vector for each sample. In a causal model only the last token has seen all the others."""
         last: torch.Tensor = output.last_hidden_state[:, -1]
         return last
 
     def extra_outputs(self, output: Any) -> dict[str, torch.Tensor]:
-        """What the loss needs besides the logits."""
+        """Return what the loss needs besides the logits."""
         return {}
 
     def draw_inputs(self, stream: Stream) -> dict[str, torch.Tensor]:
