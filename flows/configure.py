@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainprint.core.engine_settings import resolve_engine
 from trainprint.core.errors import UsageError, did_you_mean
+from trainprint.core.node_names import require_node_name
 from trainprint.core.settings import Settings
 from trainprint.core.validation import validated
 from trainprint.flows.config_dir import check_config_dir
@@ -30,7 +31,7 @@ _MAX_OVERRIDE_LENGTH = 16_384
 _GROUPS = ("workload", "precision", "engine", "expectations")
 _SECTIONS = (*_GROUPS, "data", "checkpoint", "baseline")
 _PATHS = ("data.train", "data.eval", "init_from", "resume", "checkpoint.dir")
-# Hydra would read node=1e3 as a number, and would not read node=gpu[01] at all.
+# Hydra would read name=1e3 as a number, and would not read name=run[01] at all.
 _TEXT_KEYS = {"name", "node", "fault.tensor", "fault.node", *_PATHS}
 _TEXT_KEYS |= {"engine.rendezvous", "engine.hostfile", "engine.folder", "engine.partition", "engine.nodelist"}
 _NOT_FOR_SCRIPTS = {
@@ -121,7 +122,9 @@ def _settings(overrides: Sequence[str], searchpath: list[str], script: list[str]
         if not isinstance(section, dict):
             raise UsageError(f"'{name}' holds several settings, and cannot be {section!r}. Set {name}.KEY=VALUE.")
     values = _with_defaults(values, workload_name, script) | {"config_dir": config_dir}
-    return validated(Settings, "", values, known=[key for key in known if key not in keys])
+    settings = validated(Settings, "", values, known=[key for key in known if key not in keys])
+    require_node_name(settings.node)
+    return settings
 
 
 def _with_defaults(values: dict[str, Any], workload_name: str, script: list[str]) -> dict[str, Any]:

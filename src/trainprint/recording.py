@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainprint.core.errors import UsageError, did_you_mean
+from trainprint.core.node_names import require_node_name
 from trainprint.core.plan import KINDS, Plan
 from trainprint.ingest.runs import ingest_run
 from trainprint.recorder.hooks import Hooks
@@ -63,7 +64,7 @@ def record(
     draft = Run(
         run=new_id(),
         name=str(name),
-        node=node or socket.gethostname(),
+        node=require_node_name(node or socket.gethostname()),
         started=datetime.now(UTC),
         status="complete",
         workload={"script": str(name), "check_frequency": check_frequency, "every": every, "kinds": chosen},

@@ -40,7 +40,7 @@ def test_a_mistake_is_named(override, message):
 
 @pytest.mark.parametrize("text", ["1e3", "gpu[01]", "007", "true", "a b=c, d", "${oc.env:HOME}", "it's", "x\\"])
 def test_names_stay_text(text):
-    assert configure([f"node={text}"]).node == text
+    assert configure([f"name={text}"]).name == text
 
 
 def test_presets_fill_what_the_user_leaves():
