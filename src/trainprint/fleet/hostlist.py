@@ -8,13 +8,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainprint.core.errors import UsageError
-from trainprint.core.files import read_text
+from trainprint.core.files import bad_line, read_text
+from trainprint.core.node_names import require_node_name
+from trainprint.core.text import quote
 
 MAX_NODES = 100_000
 _MAX_FILE_CHARACTERS = 1 << 24
 _MAX_NAME_LENGTH = 255
 _ENTRY = re.compile(r"(?:[^\s,\[\]]++|\[[^\[\]]*+\])++")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+_SLURM_CONF_LINE = re.compile(r"NodeName=(\S+)", re.IGNORECASE)
+# MPICH writes host:8 or host:8:ifhn=address, and Open MPI writes options such as slots=8 after the host.
+_HOST = re.compile(r"([\w.+\[\], -]+)(?::[0-9]+(?::\w+=[\w.-]+)*)?")
+_HOST_OPTION = re.compile(r"(?!(?:node|host)(?:name|list)?s?=)[a-z][\w-]*=.+", re.IGNORECASE)
+_HEADERS = {"nodelist", "nodename", "hostname", "hostnames", "node_addr"}
 
 
 def require_worker_name(node: str) -> str:
@@ -33,17 +40,55 @@ def host_file(text: str) -> Path | None:
 def read_nodes(text: str) -> list[str]:
     """Return the node names in a list or a host file."""
     if (path := host_file(text)) is None:
-        return expand(text)
-    content = read_text(path, _MAX_FILE_CHARACTERS)
-    # MPI's host files have `slots=8` after a name.
-    words = (word for line in content.splitlines() for word in line.partition("#")[0].split())
-    return expand(",".join(word for word in words if "=" not in word))
+        return [require_node_name(node) for node in expand(text)]
+    nodes: dict[str, None] = {}
+    for number, line in enumerate(read_text(path, _MAX_FILE_CHARACTERS).split("\n"), start=1):
+        try:
+            for entry in _host_file_entries(line.partition("#")[0]):
+                nodes |= dict.fromkeys(map(require_node_name, expand(entry)))
+                if len(nodes) > MAX_NODES:
+                    raise UsageError(f"the host file has more than {MAX_NODES:,} nodes")
+        except UsageError as error:
+            raise bad_line(path, number, str(error)) from error
+    if not nodes:
+        raise UsageError(f"the host file {path} names no node")
+    return list(nodes)
+
+
+def _host_file_entries(line: str) -> list[str]:
+    """Return the node lists on one line. Raise on anything unknown, since a skipped node would go unchecked."""
+    line = "=".join(part.strip() for part in line.split("="))
+    if declared := _SLURM_CONF_LINE.match(line):
+        if line.lower().count("nodename=") > 1:
+            raise UsageError("NodeName= appears twice. Put each on a line of its own.")
+        line = "" if declared[1].upper() == "DEFAULT" else declared[1]
+    line = line.replace(";", ",")
+    _require_paired_brackets(line)
+    words = [word for entry in _ENTRY.findall(line) if (word := entry.strip("\"'\u2018\u2019\u201c\u201d"))]
+    if _HEADERS.intersection(word.lower() for word in words):
+        if len(words) > 1:
+            raise UsageError("this is a table with several columns. List only the nodes, as 'sinfo -h -o %N' does.")
+        return []
+    entries: list[str] = []
+    for word in words:
+        if entries and _HOST_OPTION.fullmatch(word):
+            continue
+        host = _HOST.fullmatch(word)
+        # A number after a name could be a count of slots or another node.
+        if not host or (entries and word.isdecimal() and not entries[0].isdecimal()):
+            raise UsageError(f"{quote(word)} is not a node. Expected NAME, NAME slots=8, NAME:8 or NodeName=NAME.")
+        entries.append(host[1])
+    return entries
+
+
+def _require_paired_brackets(text: str) -> None:
+    if _ENTRY.sub("", text).replace(",", "").strip():
+        raise UsageError(f"the brackets in the node list '{text[:200]}' do not pair up")
 
 
 def expand(text: str) -> list[str]:
     """Expand a node list into names, each once and in the order given."""
-    if _ENTRY.sub("", text).replace(",", "").strip():
-        raise UsageError(f"the brackets in the node list '{text[:200]}' do not pair up")
+    _require_paired_brackets(text)
     nodes: list[str] = []
     for entry in _ENTRY.findall(text):
         parts = re.split(r"\[(.*?)\]", entry, flags=re.DOTALL)
