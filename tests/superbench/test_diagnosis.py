@@ -100,3 +100,29 @@ def test_a_node_is_as_bad_as_its_worst_run(result):
     document = json.loads(done.out)
     assert (done.code, document["verdict"]) == (1, "rejected")
     assert [(node["node"], node["verdict"]) for node in document["nodes"]] == [("n", "rejected"), ("m", "accepted")]
+
+
+@pytest.mark.parametrize("infinity", [float("inf"), "Infinity"])
+@pytest.mark.parametrize("flags", [[], ["--allow-missing"]])
+def test_an_infinite_value_is_never_accepted(result, infinity, flags):
+    nodes = {"good": {"a/t": 1}, "odd": {"a/t": infinity}}
+    stored = {"s": {"store": True, "metrics": "a/"}, "m": combined('min(label["s"].values())<0')}
+    for rules in ({"r": rule("variance", "x<-0.05")}, {"r": rule("value", "x<0")}, stored):
+        done = result("diagnosis", nodes, rules, *flags, baseline={"a/t": 1})
+        assert (done.code, done.details) == (3, {"odd": "a/t(VAL: inf)"})
+    assert result("diagnosis", nodes, {"r": rule("value", "x>5")}, *flags).code == 1
+
+
+def test_the_verdict_line_names_what_selected_nothing(result):
+    nodes, sound = {"n": {"a/t": 1}}, {"r": rule("value", "x>5")}
+    assert "Not checked" not in result("diagnosis", nodes, sound).out
+    rules = sound | {"idle": rule("value", "x>5", "b/t"), "half": rule("value", "x>5", ["a/t", "a/u"])}
+    verdict_line = result("diagnosis", nodes, rules).out.splitlines()[0]
+    assert verdict_line.startswith("ACCEPTED") and verdict_line.endswith("rule 'idle', 'a/u' in rule 'half'.")
+
+
+def test_allow_missing_is_suggested_only_where_it_would_help(result):
+    nodes = {"good": {"a/p": 1, "a/q": 1}, "gap": {"a/p": 1}, "bad": {"a/p": 9}}
+    done = result("diagnosis", nodes, {"r": rule("value", "x>5")})
+    assert "only for missing metrics: gap. If that is expected, add --allow-missing" in done.out
+    assert "--allow-missing" not in result("diagnosis", nodes, {"r": rule("failure_check", "x>5")}).out

@@ -13,7 +13,7 @@ from trainprint.cli.output import Commands, add_command, add_group, print_json
 from trainprint.core.text import printable
 
 if TYPE_CHECKING:
-    from trainprint.superbench.diagnosis import Judgement
+    from trainprint.superbench.diagnosis import Diagnosis, Judgement
     from trainprint.superbench.table import ResultTable
 
 _MAX_NODES_SHOWN = 20
@@ -136,25 +136,33 @@ def _diagnose(args: argparse.Namespace, warnings: list[str]) -> int:
         worst.setdefault(judgement.node, judgement)
     nodes = list(worst.values())
     listed = [{"node": n.node, "verdict": n.verdict, "categories": n.categories, "issues": n.issues} for n in nodes]
-    _report(args, path, warnings, {"verdict": nodes[0].verdict, "nodes": listed}, _verdict_lines(nodes))
+    _report(args, path, warnings, {"verdict": nodes[0].verdict, "nodes": listed}, _verdict_lines(nodes, diagnosis))
     if nodes[0].verdict == "rejected" and not args.exit_zero:
         return 1
     return 3 if any(node.verdict == "inconclusive" for node in nodes) else 0
 
 
-def _verdict_lines(nodes: Sequence["Judgement"]) -> list[str]:
+def _verdict_lines(nodes: Sequence["Judgement"], diagnosis: "Diagnosis") -> list[str]:
+    from trainprint.superbench.names import format_names
+
     failed = [node for node in nodes if node.verdict != "accepted"]
     rejected = sum(node.verdict == "rejected" for node in failed)
     counts = f"{len(nodes) - len(failed)} accepted, {rejected} rejected"
     if rejected < len(failed):
-        counts += f", {len(failed) - rejected} inconclusive (the baseline or a rule needs fixing)"
+        counts += f", {len(failed) - rejected} inconclusive (a value, the baseline or a rule needs fixing)"
     noun = "node" if len(nodes) == 1 else "nodes"
     lines = [f"{nodes[0].verdict.upper()}: of {len(nodes)} {noun}, {counts}."]
+    if diagnosis.unchecked:
+        lines[0] += f" Not checked, because no metric matches: {format_names(diagnosis.unchecked)}."
     for node in failed[:_MAX_NODES_SHOWN]:
         details = node.details if len(node.details) <= _MAX_DETAIL_SHOWN else f"{node.details[:_MAX_DETAIL_SHOWN]}..."
         lines.append(f"  {node.node}  [{', '.join(node.categories)}]  {details}")
     if len(failed) > _MAX_NODES_SHOWN:
         lines.append(f"  and {len(failed) - _MAX_NODES_SHOWN} more")
+    at_fault = {run.node for run in diagnosis.judgements if run.verdict == "rejected" and not run.only_missing}
+    if incomplete := [node.node for node in failed if node.verdict == "rejected" and node.node not in at_fault]:
+        names = format_names(incomplete)
+        lines.append(f"Rejected only for missing metrics: {names}. If that is expected, add --allow-missing.")
     return lines
 
 

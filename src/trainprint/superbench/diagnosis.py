@@ -18,7 +18,7 @@ Verdict = Literal["accepted", "rejected", "inconclusive"]
 
 _MAX_JUDGEMENTS = 100_000_000
 # The outcomes of one rule on one value. 0 means that the value passed.
-_VIOLATES, _MISSING, _NO_BASELINE, _NO_ANSWER = 1, 2, 3, 4
+_VIOLATES, _MISSING, _NO_BASELINE, _NO_ANSWER, _INFINITE = 1, 2, 3, 4, 5
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Judgement:
     categories: tuple[str, ...] = ()
     issues: int = 0
     details: str = ""
+    only_missing: bool = False
+    """Whether the run is rejected only for missing values, which --allow-missing would let pass."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Diagnosis:
     judged: Floats
     """For each cell, what that rule's criteria received."""
     violations: Flags
+    unchecked: list[str]
+    """The rules and patterns that select no metric, described for the verdict line."""
 
 
 def diagnose(
@@ -59,7 +63,18 @@ def diagnose(
         warnings.append("Only rules with 'store: true' select anything, and no multi_rules rule judges their results.")
     _warn_of_unreported(table, rules, baseline or {}, warnings)
     judgements = [judge.judgement(row) for row in range(len(table.nodes))]
-    return Diagnosis(judgements, judge.functions, judge.judged, judge.violations)
+    return Diagnosis(judgements, judge.functions, judge.judged, judge.violations, list(_unchecked(rules, selections)))
+
+
+def _unchecked(rules: Sequence[DiagnosisRule], selections: Sequence[Selection]) -> Iterator[str]:
+    for rule, selection in zip(rules, selections, strict=True):
+        # Under failure_check, a pattern that matches nothing rejects the node, so it was checked.
+        unmatched = [] if rule.function == "failure_check" else selection.unmatched
+        idle = [pattern.text for pattern in rule.patterns if pattern in unmatched or "/" not in pattern.text]
+        if idle and len(idle) == len(rule.patterns):
+            yield f"rule '{rule.name}'"
+        else:
+            yield from (f"'{text}' in rule '{rule.name}'" for text in idle)
 
 
 def variance(values: Floats, baselines: Floats | float) -> Floats:
@@ -91,7 +106,7 @@ class _Judge:
         self, table: ResultTable, baseline: Mapping[str, float] | None, warnings: list[str], allow_missing: bool
     ) -> None:
         self._table, self._baseline, self._warnings, self._allow_missing = table, baseline, warnings, allow_missing
-        self._rejected, self._undecided = np.zeros((2, len(table.nodes)), bool)
+        self._rejected, self._incomplete, self._undecided = np.zeros((3, len(table.nodes)), bool)
         self._findings: list[_Findings] = []
         self._notes: list[list[tuple[str | None, str]]] = [[] for _ in table.nodes]
         self._counts: dict[str, list[int]] = {}
@@ -121,25 +136,29 @@ class _Judge:
 
     def judgement(self, row: int) -> Judgement:
         node = self._table.nodes[row]
-        if not (self._rejected[row] or self._undecided[row]):
+        rejected = self._rejected[row] or self._incomplete[row]
+        if not (rejected or self._undecided[row]):
             return Judgement(node, "accepted")
         notes = [*self._notes[row], *self._describe(row)]
         categories = tuple(sorted({category for category, _ in notes if category is not None}))
         details = sorted({detail for _, detail in notes})
-        verdict: Verdict = "rejected" if self._rejected[row] else "inconclusive"
-        return Judgement(node, verdict, categories, len(details), ",".join(details))
+        verdict: Verdict = "rejected" if rejected else "inconclusive"
+        only_missing = bool(rejected and not self._rejected[row])
+        return Judgement(node, verdict, categories, len(details), ",".join(details), only_missing)
 
     def _judge_columns(self, rule: DiagnosisRule, columns: list[int]) -> Any:
         """Apply a rule to its columns, and return the number of violations in each row."""
         values = self._table.numbers(columns)
         codes = np.zeros(values.shape, np.int8)
-        missing = np.isnan(values)
+        missing, infinite = np.isnan(values), np.isinf(values)
         baselines = self._baselines(rule, columns) if rule.function == "variance" else []
         if baselines:
             values = variance(values, np.array(baselines))
             if not self._allow_missing:
                 codes[:, np.isnan(baselines)] = _NO_BASELINE
         codes[missing] = _MISSING
+        # Infinity is a failed measurement, so it never passes, even where it is on the good side of a limit.
+        codes[infinite] = _INFINITE
         if rule.criteria:
             violates, has_no_answer = judge_values(rule, rule.criteria, values)
             codes[violates], codes[has_no_answer] = _VIOLATES, _NO_ANSWER
@@ -151,7 +170,7 @@ class _Judge:
         self._findings.append(_Findings(rule, columns, baselines, codes, codes.any(axis=1)))
         self._undecided |= (codes >= _NO_BASELINE).any(axis=1)
         if not self._allow_missing:
-            self._rejected |= missing.any(axis=1)
+            self._incomplete |= missing.any(axis=1)
         counted = [_VIOLATES, _MISSING] if rule.function == "failure_check" else [_VIOLATES]
         return np.isin(codes, counted).sum(axis=1)
 
@@ -190,7 +209,9 @@ class _Judge:
             for position, code in zip(positions.tolist(), codes[positions].tolist(), strict=True):
                 column = found.columns[position]
                 name = self._table.metrics[column]
-                if code == _MISSING or not rule.criteria:
+                if code == _INFINITE:
+                    yield "NotFinite", f"{name}(VAL: {values[column]!r})"
+                elif code == _MISSING or not rule.criteria:
                     yield "FailedTest", f"{name}_miss"
                 elif code == _NO_BASELINE:
                     yield "NoBaseline", f"{name}_no_baseline"
