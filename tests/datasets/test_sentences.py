@@ -63,6 +63,19 @@ def test_words_and_classes_are_numbered_from_the_training_set(read):
     assert (describe(table).labels, describe(table).vocabulary_size) == (["neg", "pos"], 5)
 
 
+def test_unicode_normal_forms_make_one_class_and_one_column_name(read):
+    composed, separate = "caf\u00e9", "cafe\u0301"
+    train = f"text,{separate}\na b,{composed}\nc d,tea\ne f,{separate.upper()}\n"
+    table = read(train, f"text,{composed}\na b,{separate}\n", label_column=composed)
+    assert (table["label"].to_pylist(), describe(table).labels) == ([0, 1, 0, 0], [composed, "tea"])
+
+
+@pytest.mark.parametrize(("summer", "numbers"), [("\u00e9t\u00e9", [1, 0]), ("e\u0301te\u0301", [0, 1])])
+def test_a_file_in_one_normal_form_keeps_its_class_numbers(read, summer, numbers):
+    """The numbers are part of the data's hash, which stored baselines hold."""
+    assert read(f"text,label\na b,{summer}\nc d,hiver\n")["label"].to_pylist() == numbers
+
+
 def test_tokens():
     expected = ["I", "ca", "n't", "re-read", "Zoë", "'s", "book", "!"]
     assert tokenize("I can\u2019t re-read \u201cZoe\u0308's\u201d book!", 32) == expected

@@ -1,6 +1,7 @@
 """Finds the header, the sentences and the labels in a grid, or says what is ambiguous."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import replace
 from decimal import Decimal
@@ -55,7 +56,7 @@ def find_examples(grid: Grid, text_column: Column, label_column: Column) -> list
 
 
 def _normalize_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name.casefold()).strip(" \"'#")
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip(" \"'#")
 
 
 def _split_off_named_header(grid: Grid, text_column: Column, label_column: Column) -> Grid:

@@ -37,7 +37,7 @@ from trainprint.datasets.slots import SlotLayout, prepare_slots
 
 __all__ = ["DataRequest", "content_hash", "describe", "prepare", "source_key"]
 
-REVISION = 1
+REVISION = 2
 """Increase this when the same files would give a different table, so that stale cached tables are not used."""
 
 _SAMPLE_FILES = {"sentences": "sentences-{}.tsv", "slots": "clicks-{}.txt"}

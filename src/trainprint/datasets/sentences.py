@@ -56,21 +56,27 @@ def prepare_sentences(
 
 
 def _number_classes(path: Path, examples: list[Example]) -> dict[int | str, int]:
-    labels = sorted({example.label for example in examples})
+    # Classes are sorted as the file first spells them, so a file in any one normal form keeps its stored hash.
+    labels = sorted({_class_key(example.label): example.label for example in reversed(examples)}.values())
     if not 2 <= len(labels) <= MAX_CLASSES:
         found = f"every label is {quote(str(labels[0]))}" if len(labels) == 1 else f"{len(labels):,} different labels"
         raise UsageError(f"{path}: {found}; training takes 2 to {MAX_CLASSES:,} classes. Is data.label_column right?")
     if len(labels) > max(20, 0.9 * len(examples)):
         raise UsageError(f"{path}: nearly every row has a label of its own, as ids do. Is data.label_column right?")
-    return {label: number for number, label in enumerate(labels)}
+    return {_class_key(label): number for number, label in enumerate(labels)}
+
+
+def _class_key(label: int | str) -> int | str:
+    """Make labels equal that differ only in Unicode normal form, such as an accent that is composed or separate."""
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
 def _class_of(grid: Grid, example: Example, classes: dict[int | str, int]) -> int:
-    if example.label not in classes:
+    if (key := _class_key(example.label)) not in classes:
         known = ", ".join(quote(str(label)) for label in islice(classes, 10))
         cause = f"the label {quote(str(example.label))} is not in the training set, which has {known}."
         raise grid.error(example.row, cause)
-    return classes[example.label]
+    return classes[key]
 
 
 def _encode(
