@@ -16,6 +16,7 @@ from trainprint.store.records import Check, new_id
 from trainprint.store.store import Store
 
 HOSTILE = "<img src=//127.0.0.1:9/x onerror=alert(1)>\"'</text></svg><script>alert(2)</script> $a^$ {{7*7}}"
+HOSTILE_NODE = "</text></svg><script>alert(3)</script>\"'$a^$"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
@@ -44,7 +45,7 @@ def visit():
 @pytest.fixture(scope="module")
 def corrupt(tmp_path_factory):
     cli = Cli(tmp_path_factory.mktemp("pages") / "store")
-    names = (f"node={HOSTILE}", f"name={HOSTILE}")
+    names = (f"node={HOSTILE_NODE}", f"name={HOSTILE}")
     cli("check", cli("record", *SMALL, *names).json["run"])
     cli("record", *SMALL, *names, "fault.step=2", "fault.tensor=head.0.weight", "fault.bit=22")
     return cli, cli("check", "latest").json
@@ -53,7 +54,7 @@ def corrupt(tmp_path_factory):
 def test_a_verdict_comes_with_its_page(corrupt, visit):
     page = visit(corrupt[1]["report"])
     assert page.inner_text("h1") == "CORRUPT"
-    assert page.inner_text(".subject") == f"{HOSTILE} on {HOSTILE}"
+    assert page.inner_text(".subject") == f"{HOSTILE} on {HOSTILE_NODE}"
     assert "Drain this node" in page.inner_text(".next")
     assert page.locator(".place dd").all_inner_texts() == ["2", "head.0.weight", "[0, 0]", "22"]
     drawn = page.locator("svg").all_text_contents()

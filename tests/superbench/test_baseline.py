@@ -54,7 +54,7 @@ def test_earlier_values_stand_unless_they_are_minus_one(result):
     nodes = {"n": {"a/kept": 5, "a/redone": 5}}
     done = result("generate-baseline", nodes, EVERYTHING, baseline={"a/kept": 1.2345, "a/redone": -1, "b/t": "1e-05"})
     assert done.data == {"a/kept": 1.2345, "a/redone": 5, "b/t": 1e-5}
-    assert "stand for a/kept" in done.err
+    assert "is kept for a/kept" in done.err
 
 
 def test_fix_threshold_takes_every_kind_of_rule(result):
