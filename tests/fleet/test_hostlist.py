@@ -52,6 +52,7 @@ def test_a_host_file_is_read_whole(tmp_path, content, encoding):
         "PartitionName=batch Nodes=gpu[02-03]",
         "gpu02 NodeName=gpu03",
         "NodeName=gpu02 NodeName=gpu03",
+        "NodeName=gpu02, gpu03 CPUs=8",
         "NodeName=",
         "Include /etc/slurm/nodes.conf",
         "gpu02 8",

@@ -17,7 +17,7 @@ _MAX_FILE_CHARACTERS = 1 << 24
 _MAX_NAME_LENGTH = 255
 _ENTRY = re.compile(r"(?:[^\s,\[\]]++|\[[^\[\]]*+\])++")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
-_SLURM_CONF_LINE = re.compile(r"NodeName=(\S+)", re.IGNORECASE)
+_SLURM_CONF_LINE = re.compile(r"""NodeName=(\S++)(?>\s+(?!NodeName)\w+=(?:"[^"]*"|'[^']*'|[^\s;]*))*+""", re.I)
 # MPICH writes host:8 or host:8:ifhn=address, and Open MPI writes options such as slots=8 after the host.
 _HOST = re.compile(r"([\w.+\[\], -]+)(?::[0-9]+(?::\w+=[\w.-]+)*)?")
 _HOST_OPTION = re.compile(r"(?!(?:node|host)(?:name|list)?s?=)[a-z][\w-]*=.+", re.IGNORECASE)
@@ -58,9 +58,7 @@ def read_nodes(text: str) -> list[str]:
 def _host_file_entries(line: str) -> list[str]:
     """Return the node lists on one line. Raise on anything unknown, since a skipped node would go unchecked."""
     line = "=".join(part.strip() for part in line.split("="))
-    if declared := _SLURM_CONF_LINE.match(line):
-        if line.lower().count("nodename=") > 1:
-            raise UsageError("NodeName= appears twice. Put each on a line of its own.")
+    if declared := _SLURM_CONF_LINE.fullmatch(line):
         line = "" if declared[1].upper() == "DEFAULT" else declared[1]
     line = line.replace(";", ",")
     _require_paired_brackets(line)
