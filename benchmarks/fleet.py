@@ -39,7 +39,7 @@ def size_of(store: Store) -> int:
 
 def with_a_wrong_bit(store: Store, run: Run, chance: random.Random) -> Run:
     """From a random tensor on, every digest differs, as after a real fault."""
-    trace = store.read_table(hashed_path("traces", run.ranks[0]["trace"]))
+    trace = store.read_table(hashed_path("traces", run.ranks[0].trace))
     digests, kinds = trace["digest"].to_pylist(), trace["kind"].to_pylist()
     first = chance.choice([row for row, kind in enumerate(kinds) if kind == "gradient"])
     for row in range(first, len(digests)):
@@ -49,7 +49,7 @@ def with_a_wrong_bit(store: Store, run: Run, chance: random.Random) -> Run:
     trace = trace.set_column(column, trace.field(column), pa.array(digests, trace.field(column).type))
     name = chance.randbytes(32).hex()
     store.files.create(hashed_path("traces", name), parquet.encode(trace))
-    return replace(run, fingerprint=name, ranks=[run.ranks[0] | {"trace": name, "fingerprint": name}])
+    return replace(run, fingerprint=name, ranks=[replace(run.ranks[0], trace=name, fingerprint=name)])
 
 
 def fill(store: Store, model: Run, nodes: int) -> list[str]:

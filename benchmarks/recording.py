@@ -17,7 +17,9 @@ from trainprint.datasets.prepare import DataRequest, prepare
 from trainprint.flows.configure import configure
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.operators import trace_operators
+from trainprint.recorder.platform import PlatformReader
 from trainprint.recorder.recorder import Recorder
+from trainprint.recorder.spool import Spool
 from trainprint.training.child import build_workload
 from trainprint.training.loop import Training
 from trainprint.training.parallelism import Parallelism
@@ -49,7 +51,7 @@ def steps(training: Training, count: int, recorder: Recorder | None = None, hook
 
 
 def recorder_of(training: Training, folder: str, **plan: object) -> Recorder:
-    recorder = Recorder(Plan(folder, **{"check_frequency": CHECK_FREQUENCY, **plan}))
+    recorder = Recorder(Plan(folder, **{"check_frequency": CHECK_FREQUENCY, **plan}), Spool(folder), PlatformReader())
     recorder.models.adopt(training.model)
     recorder.optimizers = [training.optimizer]
     return recorder
@@ -90,7 +92,7 @@ def full(folder: str) -> None:
 def hooks(folder: str) -> None:
     count, batch = 1000, torch.ones(16)
     model = nn.Sequential(*(nn.Identity() for _ in range(count)))
-    recorder = Recorder(Plan(folder, kinds=["activation"], check_frequency=10**9))
+    recorder = Recorder(Plan(folder, kinds=["activation"], check_frequency=10**9), Spool(folder), PlatformReader())
     recorder.models.adopt(model)
 
     def recorded() -> None:

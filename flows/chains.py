@@ -1,4 +1,4 @@
-"""The chains, each written once. orchestrator.py runs one as a Prefect flow, or as it stands."""
+"""The sequences of tasks behind `record`, `run` and `check`. driver.py runs them with or without Prefect."""
 
 from trainprint.core.errors import UsageError
 from trainprint.core.progress import announce
@@ -10,7 +10,7 @@ from trainprint.tasks.checking import check_against_baseline, report
 from trainprint.tasks.soaking import soak
 from trainprint.tasks.training import prepare_data, store_fingerprints, train
 from trainprint.verdicts import suites
-from trainprint.verdicts.case import Policy
+from trainprint.verdicts.policy import Policy
 
 
 def record_chain(execution: Execution, store: Store) -> Run:
@@ -20,24 +20,25 @@ def record_chain(execution: Execution, store: Store) -> Run:
 
 
 def run_chain(execution: Execution, store: Store) -> Check:
-    settings = execution.settings
+    settings, policy = execution.settings, Policy.of(execution.settings)
     data = prepare_data(settings, store)
     suites.get_ready(settings.expectations)
-    run_id = _record(execution, store, data, "training")
-    policy = Policy(settings.baseline, settings.check, settings.expectations)
-    rerun_id = None
-    while (check := check_against_baseline(store, run_id, rerun_id, policy, can_rerun=True)) is None:
-        if settings.script:
+    run_ids = [_record(execution, store, data, "training")]
+    while (check := check_against_baseline(store, run_ids, policy, can_rerun=True)) is None:
+        if len(run_ids) > 1:
+            announce("the two runs disagree, so a third will break the tie")
+        elif settings.script:
             announce("running the script a second time, to see whether it repeats")
-        with Execution(execution.settings, rerun_of=run_id) as again:
-            rerun_id = _record(again, store, data, "training again")
+        with execution.rerun(run_ids[0]) as again:
+            run_ids.append(_record(again, store, data, "training again"))
     if settings.duration:
-        check = soak(store, execution.settings, data, policy, check)
+        check = soak(store, execution, data, policy, check)
     return report(store, check)
 
 
-def check_chain(store: Store, run_id: str, policy: Policy) -> Check:
-    check = check_against_baseline(store, run_id, None, policy, can_rerun=False)
+def check_chain(store: Store, run: Run, policy: Policy) -> Check:
+    run_ids = [each.run for each in (run, *store.reruns_of(run))]
+    check = check_against_baseline(store, run_ids, policy, can_rerun=False)
     assert check is not None
     return report(store, check)
 

@@ -3,60 +3,42 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from prefect import State, flow
+from prefect import State
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.states import Completed, Failed
 
-from trainprint.core.errors import TrainprintError
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
+from trainprint.core.text import counted
 from trainprint.fleet.hostlist import fold
 from trainprint.fleet.judgement import Absence, Round
 from trainprint.fleet.options import FleetSettings, duration
 from trainprint.fleet.outputs import overview
 from trainprint.flows import pools
 from trainprint.flows.dispatch import Order, dispatch
+from trainprint.flows.driver import Jobs
+from trainprint.flows.in_process import final_state, run_as_flow
 from trainprint.flows.node import RUNS_LABEL, record_on_node
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store, run_path
-from trainprint.tasks.fleet import find_suspects, judge_and_report
-from trainprint.verdicts.case import Policy
+from trainprint.tasks.fleet import judge_in_task, report_fleet
+from trainprint.verdicts.policy import Policy
 
-Jobs = Sequence[tuple[list[str], Settings]]
-
-
-def run_fleet(store: Store, jobs: Jobs, nodes: Sequence[str], options: FleetSettings) -> list[Check]:
-    """As a flow run of this process."""
-    outcome: list[Any] = []
-
-    @flow(name="trainprint-fleet-run", persist_result=False)
-    def fleet_run(workloads: list[str], nodes: str) -> State[Any]:
-        try:
-            outcome.append(chain())
-        except TrainprintError as error:
-            outcome.append(error)
-            return Failed(message=str(error))
-        return state_of(outcome[0])
-
-    def chain() -> list[Check]:
-        return fleet_chain(store, jobs, nodes, options)
-
-    named = fleet_run.with_options(flow_run_name=lambda: fleet_run_name(jobs, nodes))
-    state = named([_title(swept, job) for swept, job in jobs], fold(nodes)[:10_000] or "all", return_state=True)
-    if not outcome:
-        state.result()
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]  # type: ignore[no-any-return]
+_MAX_RERUNS = 2
 
 
-def fleet_chain(store: Store, jobs: Jobs, nodes: Sequence[str], options: FleetSettings) -> list[Check]:
+def run_fleet(store: Store, jobs: Jobs, policy: Policy, nodes: Sequence[str], options: FleetSettings) -> list[Check]:
+    """Run the fleet from a flow run of this process."""
+    shown = {"workloads": [_title(swept, job) for swept, job in jobs], "nodes": fold(nodes)[:10_000] or "all"}
+    chain = partial(fleet_chain, store, jobs, policy, nodes, options)
+    return run_as_flow("trainprint-fleet-run", fleet_run_name(jobs, nodes), shown, chain, state_of)
+
+
+def fleet_chain(store: Store, jobs: Jobs, policy: Policy, nodes: Sequence[str], options: FleetSettings) -> list[Check]:
     store.files.require_writable()
     store.files.create("fleets/.keep", b"")
-    first = jobs[0][1]
-    policy, max_age = Policy(first.baseline, first.check, first.expectations), duration(options.max_age)
     with pools.client() as api:
         alive = pools.workers(api)
         nodes = list(nodes) or sorted(alive)
@@ -68,22 +50,29 @@ def fleet_chain(store: Store, jobs: Jobs, nodes: Sequence[str], options: FleetSe
         if not nodes:
             absences.append(Absence("", "", "No worker has joined. Start 'trainprint worker' on each node."))
         live = [node for node in nodes if alive.get(node)]
-        announce(f"running {len(jobs)} job{'s' * (len(jobs) > 1)} on {len(live):,} of {len(nodes):,} nodes")
+        announce(f"running {counted(len(jobs), 'job')} on {len(live):,} of {len(nodes):,} nodes")
         orders = [_order(store, job, node, _title(swept, job)) for swept, job in jobs for node in live]
         made = _collect(api, store, orders, options, absences)
-        suspects = find_suspects(store, policy, max_age, nodes, Round(set(made), absences))
-        again = [_rerun(made[run_id], store.run(run_id)) for run_id in suspects]
-        if again:
+        reruns_left = dict.fromkeys(made, _MAX_RERUNS)
+        while True:
+            rerunnable = {run_id for run_id, left in reruns_left.items() if left}
+            judged = judge_in_task(
+                store, policy, duration(options.max_age), nodes, Round(set(made), absences, rerunnable)
+            )
+            if not judged.to_rerun:
+                return report_fleet(store, judged)
+            again = [_rerun(made[run_id], store.run(run_id)) for run_id in judged.to_rerun]
             announce(f"running the suspects again: {fold(order.node for order in again)[:400]}")
+            reruns = _collect(api, store, again, options, [])
+            made |= reruns
+            answered = {order.parameters["rerun_of"] for order in reruns.values()}
             # A suspect whose rerun fails keeps the verdict that it has without one.
-            made |= _collect(api, store, again, options, [])
-    return judge_and_report(store, policy, max_age, nodes, Round(set(made), absences))
+            reruns_left |= {run_id: reruns_left[run_id] - 1 if run_id in answered else 0 for run_id in judged.to_rerun}
 
 
 def state_of(checks: Sequence[Check]) -> State[Any]:
     told = overview(checks)
-    message = f"{told['verdict']}: {told['reason']}"
-    return Failed(message=message) if told["exit_code"] else Completed(message=message)
+    return final_state(told["exit_code"], f"{told['verdict']}: {told['reason']}")
 
 
 def fleet_run_name(jobs: Jobs, nodes: Sequence[str]) -> str:
@@ -105,7 +94,7 @@ def _order(store: Store, job: Settings, node: str, title: str) -> Order:
 
 
 def _rerun(order: Order, run: Run) -> Order:
-    """From the order: whoever can write to the store must not choose what the nodes execute."""
+    """Copy the first order, since whoever can write to the store must not choose what the nodes execute."""
     settings = order.parameters["settings"] | {"device": (run.settings or {}).get("device", "auto")}
     parameters = order.parameters | {"settings": settings, "rerun_of": run.run}
     return replace(order, title=f"rerun of {order.title}", parameters=parameters)
@@ -114,7 +103,7 @@ def _rerun(order: Order, run: Run) -> Order:
 def _collect(
     api: SyncPrefectClient, store: Store, orders: list[Order], options: FleetSettings, absences: list[Absence]
 ) -> dict[str, Order]:
-    """The runs that were stored, by id. Why others were not goes to `absences`."""
+    """Return the order behind each run that was stored. An order that gave no run adds to `absences`."""
     deployment = pools.deploy(api, record_on_node, "record", pools.NODE_POOL, enforce_parameter_schema=False)
     made: dict[str, Order] = {}
     for reply in dispatch(api, deployment, orders, duration(options.deadline), lambda: pools.workers(api)):

@@ -8,27 +8,27 @@ from prefect import State, flow
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.context import FlowRunContext
 from prefect.runtime import deployment, flow_run
-from prefect.states import Cancelled, Completed, Failed
+from prefect.states import Cancelled, Failed
 
 from trainprint.core.errors import TrainprintError
-from trainprint.core.settings import Settings
-from trainprint.fleet.devices import on_each_device, record_if_device_unavailable
+from trainprint.core.node_names import require_node_name
+from trainprint.core.verdict import worst
 from trainprint.fleet.hostlist import read_nodes
 from trainprint.fleet.options import FleetSettings, require_fit_for_a_fleet
 from trainprint.flows import pools
-from trainprint.flows.chains import run_chain
+from trainprint.flows.driver import Driver
 from trainprint.flows.fleet import fleet_chain, fleet_run_name, state_of
 from trainprint.flows.forms import JobForm
+from trainprint.flows.in_process import final_state
 from trainprint.flows.node import enter
-from trainprint.launch.execution import Execution
 from trainprint.store.store import Store
 from trainprint.tasks.events import emit_finished, emit_verdict
-from trainprint.verdicts.rules import worst
+from trainprint.verdicts.policy import Policy
 
 
 @flow(name="trainprint-machine", persist_result=False)
 def check_machine(job: JobForm, node: str) -> State[Any]:
-    """Trains on one machine, and holds the run to its baseline.
+    """Trains on one machine, and compares the run with its baseline.
 
     Args:
         job: What to train.
@@ -36,14 +36,17 @@ def check_machine(job: JobForm, node: str) -> State[Any]:
     """
 
     def chain() -> State[Any]:
-        store, jobs = Store(job.store), [settings.model_copy(update={"node": node}) for _, settings in job.jobs()]
-        _rename(fleet_run_name([([], settings) for settings in jobs], [node]))
-        store.files.require_writable()
-        outcomes = [_check(store, each) for settings in jobs for each in on_each_device(store, settings)]
-        failed = [outcome for outcome in outcomes if outcome[0]]
-        verdict = worst(verdict for _, verdict, _ in failed or outcomes)
-        message = next(f"{verdict}: {reason}" for _, own, reason in failed or outcomes if own == verdict)
-        return Failed(message=message) if failed else Completed(message=message)
+        store, jobs = (
+            Store(job.store),
+            [(swept, each.model_copy(update={"node": require_node_name(node)})) for swept, each in job.jobs()],
+        )
+        _rename(fleet_run_name(jobs, [node]))
+        with Driver(store) as driver:
+            results = list(driver.run_jobs(jobs, judge=True, spare_busy_devices=True))
+        for result in results:
+            if result.error:
+                emit_verdict({"verdict": result.verdict, "exit_code": 3, "reason": f"{node}: {result.error}"})
+        return final_state(worst(results).exit_code, worst(results).message)
 
     return _as_scheduled(job, chain)
 
@@ -62,7 +65,8 @@ def check_fleet(job: JobForm, fleet: FleetSettings, nodes: str = "") -> State[An
         jobs, names = job.jobs(), read_nodes(nodes) if nodes else []
         require_fit_for_a_fleet(jobs, job.overrides)
         _rename(fleet_run_name(jobs, names))
-        return state_of(fleet_chain(Store(job.store), jobs, names, fleet))
+        policy = Policy.of_fleet(jobs[0][1], job.overrides)
+        return state_of(fleet_chain(Store(job.store), jobs, policy, names, fleet))
 
     return _as_scheduled(job, chain)
 
@@ -78,20 +82,6 @@ def _as_scheduled(job: JobForm, chain: Callable[[], State[Any]]) -> State[Any]:
         state = Failed(message=f"inconclusive: {error}")
     emit_finished()
     return state
-
-
-def _check(store: Store, settings: Settings) -> tuple[int, str, str]:
-    """The exit code, the verdict and its reason."""
-    try:
-        if (unavailable := record_if_device_unavailable(store, settings)) is None:
-            with Execution(settings) as execution:
-                check = run_chain(execution, store)
-            return check.exit_code, check.verdict, check.reason
-        reason = str(unavailable.error)
-    except TrainprintError as error:
-        reason = str(error)
-    emit_verdict({"verdict": "inconclusive", "exit_code": 3, "reason": f"{settings.node}: {reason}"})
-    return 3, "inconclusive", reason
 
 
 def _is_overtaken() -> bool:

@@ -41,6 +41,6 @@ def _publish_curve(store: Store, check: Check) -> None:
     run = runs.get(check.run or "")
     if run and any(loss is not None for loss in run.losses):
         baseline = None if check.baseline == check.run else runs.get(check.baseline or "")
-        svg = loss_chart_svg(run, baseline, (check.divergence or {}).get("step"))
+        svg = loss_chart_svg(run, baseline, check.divergence.step if check.divergence else None)
         image = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
         create_image_artifact(image, key="loss", description=escape_markdown(f"Loss on {check.node}, {check.verdict}"))

@@ -4,17 +4,16 @@ from trainprint.report.pages import with_page
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 from trainprint.tasks.task import in_flow, task
-from trainprint.verdicts.case import Policy
+from trainprint.verdicts.group import Attempt
 from trainprint.verdicts.judge import judge
+from trainprint.verdicts.policy import Policy
 
 
 @task
-def check_against_baseline(
-    store: Store, run_id: str, rerun_id: str | None, policy: Policy, *, can_rerun: bool
-) -> Check | None:
-    """None when a rerun is needed first."""
-    rerun = store.run(rerun_id) if rerun_id else None
-    return judge(store, store.run(run_id), policy, rerun=rerun, can_rerun=can_rerun)
+def check_against_baseline(store: Store, run_ids: list[str], policy: Policy, *, can_rerun: bool) -> Check | None:
+    """Judge a run, given with its reruns. Return None if it must be run again first."""
+    run, *reruns = map(store.run, run_ids)
+    return judge(store, Attempt(run, reruns, can_rerun=can_rerun), policy)
 
 
 @task

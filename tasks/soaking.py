@@ -1,22 +1,22 @@
 """The task that soaks a device."""
 
 from trainprint.core.progress import announce, progress_bar
-from trainprint.core.settings import Settings
 from trainprint.datasets.cache import PreparedData
 from trainprint.jobs.soak import Soak
+from trainprint.launch.execution import Execution
 from trainprint.report.pages import with_page
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 from trainprint.tasks.task import task
-from trainprint.verdicts.case import Policy
+from trainprint.verdicts.policy import Policy
 
 
 @task
-def soak(store: Store, settings: Settings, data: PreparedData | None, policy: Policy, first: Check) -> Check:
-    soaking = Soak(store, settings, policy, first)
+def soak(store: Store, execution: Execution, data: PreparedData | None, policy: Policy, first: Check) -> Check:
+    soaking = Soak(store, policy, first)
     try:
         with progress_bar("soaking, in seconds") as progress:
-            soaking.run(data, progress)
+            soaking.run(execution, data, progress)
     except BaseException:
         # Hours of evidence must outlive Ctrl-C.
         check = soaking.verdict()

@@ -17,11 +17,14 @@ from torch.optim import Optimizer
 from trainprint.core.errors import UsageError, did_you_mean
 from trainprint.core.node_names import require_node_name
 from trainprint.core.plan import KINDS, Plan
+from trainprint.core.platform import Platform
+from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.ingest.runs import ingest_run
 from trainprint.recorder.hooks import Hooks
-from trainprint.recorder.platform import describe_optimizers
+from trainprint.recorder.platform import PlatformReader
 from trainprint.recorder.recorder import Recorder
 from trainprint.recorder.sources import Sources
+from trainprint.recorder.spool import Spool
 from trainprint.store.records import Run, new_id
 from trainprint.store.store import Store
 
@@ -61,35 +64,33 @@ def record(
             raise UsageError(f"there is no kind '{kind}'.{did_you_mean(kind, KINDS)} The kinds: {', '.join(KINDS)}.")
     if chosen in ([], ["rng"]):
         raise UsageError("kinds needs at least one kind of tensor")
-    draft = Run(
-        run=new_id(),
-        name=str(name),
-        node=require_node_name(node or socket.gethostname()),
-        started=datetime.now(UTC),
-        status="complete",
-        workload={"script": str(name), "check_frequency": check_frequency, "every": every, "kinds": chosen},
-        platform={"arguments": sys.argv[1:]},
-        fingerprint=None,
-        first_step=first_step,
-        last_step=0,
-        ranks=[],
-    )
-    return Recording(models, optimizers, Store(store), draft)  # type: ignore[arg-type]
+    node = require_node_name(node or socket.gethostname())
+    plan = Plan("", chosen or list(KINDS), every=every, check_frequency=check_frequency, first_step=first_step)
+    return Recording(models, optimizers, Store(store), plan, str(name), node, chosen)  # type: ignore[arg-type]
 
 
 class Recording:
     """What `trainprint.record` returns."""
 
     def __init__(
-        self, models: list[tuple[str | None, nn.Module]], optimizers: list[Optimizer], store: Store, draft: Run
+        self,
+        models: list[tuple[str | None, nn.Module]],
+        optimizers: list[Optimizer],
+        store: Store,
+        plan: Plan,
+        name: str,
+        node: str,
+        kinds: list[str] | None,
     ) -> None:
-        self._models, self._optimizers, self._store, self._draft = models, optimizers, store, draft
+        self._models, self._optimizers, self._store, self._plan = models, optimizers, store, plan
+        self._name, self._node, self._kinds = name, node, kinds
+        self._id, self._started = new_id(), datetime.now(UTC)
         self._recorder: Recorder | None = None
 
     @property
     def run_id(self) -> str:
         """The run is in the store once the `with` block has ended."""
-        return self._draft.run
+        return self._id
 
     def step(self, loss: Any = None) -> None:
         """Ends a step. `loss` is a tensor or a number, or a list or dict of them."""
@@ -105,16 +106,9 @@ class Recording:
             raise UsageError("a recording is one run: call trainprint.record again")
         self._store.files.require_writable()
         self._folder = tempfile.TemporaryDirectory(prefix="trainprint-")
-        workload = self._draft.workload
-        plan = Plan(
-            self._folder.name,
-            kinds=workload["kinds"] or list(KINDS),
-            every=workload["every"],
-            check_frequency=workload["check_frequency"],
-            first_step=self._draft.first_step,
-        )
-        sources, optimizers = Sources(), describe_optimizers(self._optimizers)
-        self._recorder = recorder = Recorder(plan, lambda: sources.describe() | optimizers)
+        platform = PlatformReader(sources=Sources())
+        platform.see_optimizers(self._optimizers)
+        self._recorder = recorder = Recorder(self._plan, Spool(self._folder.name), platform)
         recorder.summary.local_ranks = 1
         for label, model in self._models:
             recorder.models.adopt(model, label)
@@ -134,12 +128,23 @@ class Recording:
                 recorder.start(())
             if kind is not None:
                 recorder.close("incomplete", f"the loop raised {kind.__name__}: {error}"[:2000])
-            elif recorder.summary.last_step < self._draft.first_step:
+            elif recorder.summary.last_step < self._plan.first_step:
                 recorder.close("incomplete", "step() was never called")
             else:
                 recorder.close("complete")
-            self._draft.workload.update(
-                determinism="strict" if torch.are_deterministic_algorithms_enabled() else "off",
-                threads=torch.get_num_threads(),
-            )
-            self._store.add_run(ingest_run(self._store, Path(self._folder.name), self._draft, warmup=1))
+            self._store.add_run(ingest_run(self._store, Path(self._folder.name), self._draft(), warmup=1))
+
+    def _draft(self) -> Run:
+        plan = self._plan
+        workload = WorkloadSpec.describe(
+            {"script": self._name},
+            determinism="strict" if torch.are_deterministic_algorithms_enabled() else "off",
+            threads=torch.get_num_threads(),
+            ranks=1,
+            first_step=plan.first_step,
+            check_frequency=plan.check_frequency,
+            every=plan.every,
+            kinds=self._kinds,
+        )
+        platform = Platform(arguments=sys.argv[1:])
+        return Run(self._id, self._name, self._node, self._started, "complete", workload, platform)

@@ -19,7 +19,7 @@ def results(output):
 
 
 def trace_of(cli, run_id, rank=0):
-    return pd.read_parquet(cli.store / "traces" / f"{Store(cli.store).run(run_id).ranks[rank]['trace']}.parquet")
+    return pd.read_parquet(cli.store / "traces" / f"{Store(cli.store).run(run_id).ranks[rank].trace}.parquet")
 
 
 def test_every_kind_of_training_repeats_and_keeps_its_bits(cli):

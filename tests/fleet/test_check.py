@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.store.making import add_run, cli, flip, paths_in, sealed_run, verdict_on
+from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.store.baselines import all_baselines, promote
 from trainprint.store.fleets import fleet_ids, node_history, read_fleet
 from trainprint.store.store import Store
@@ -180,7 +181,7 @@ def test_a_crash_after_a_wrong_bit_is_corrupt_and_trials_are_no_evidence(store):
     add_fleet(store, "xxx")
     add_changed(store, {"status": "crashed"}, node="n4", bits="y", steps=2)
     for bits in "pq":
-        add_changed(store, {"workload": {"script": "job", "determinism": "off"}}, node="n1", bits=bits)
+        add_changed(store, {"workload": WorkloadSpec(script="job", determinism="off")}, node="n1", bits=bits)
     assert verdicts(check(store)) == "baselined baselined baselined corrupt"
 
 
@@ -192,8 +193,8 @@ def test_damage_is_named_and_blames_no_node(store, victim):
     odd = add_run(store, node="n4", bits="x" if victim == "judgement" else "y")
     path = {
         "run": f"runs/{odd.run}.parquet",
-        "trace": f"traces/{odd.ranks[0]['trace']}.parquet",
-        "baseline": f"traces/{runs[0].ranks[0]['trace']}.parquet",
+        "trace": f"traces/{odd.ranks[0].trace}.parquet",
+        "baseline": f"traces/{runs[0].ranks[0].trace}.parquet",
         "judgement": f"fleets/{fleet_ids(store)[0]}.parquet",
     }[victim]
     flip(store.full_path(path))
@@ -221,8 +222,8 @@ def test_the_outputs_agree_and_keep_names_as_text(store, tmp_path):
     outcomes = {case.get("name"): [child.tag for child in case] for case in cases}
     assert outcomes == {odd: ["failure"], "n1": [], "n2": [], "n3": [], "n4": ["error"]}
     samples = (tmp_path / "fleet.prom").read_text().splitlines()
-    assert r'trainprint_node_drain{node="a\"<b>\\&[red]"} 1' in samples
-    assert {'trainprint_fleet_nodes{verdict="baselined"} 3', "trainprint_fleet_exit_code 1"} <= set(samples)
+    assert r'trainprint_node_drain{node="a\"<b>\\&[red]"} 1.0' in samples
+    assert {'trainprint_fleet_nodes{verdict="baselined"} 3.0', "trainprint_fleet_exit_code 1.0"} <= set(samples)
     assert odd in cli(store, "fleet", "check").out
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.store.making import cli, sealed_run
+from trainprint.core.places import Device
 from trainprint.fleet.devices import on_each_device, record_if_device_unavailable
 from trainprint.flows.configure import configure
 from trainprint.store.baselines import promote
@@ -58,7 +59,7 @@ def test_free_busy_and_lost_devices(store, install, monkeypatch, tmp_path):
 def test_a_lost_device_outdates_its_pass_until_the_node_is_cleared(store, install):
     install({"a": 0, "b": 0})
     for job in on_each_device(store, configure(["device=all", "node=n1"])):
-        run = replace(sealed_run(store, node="n1"), workload=job.identity(), device={"name": job.device})
+        run = replace(sealed_run(store, node="n1"), workload=job.identity(), device=Device(job.device))
         store.add_run(run)
     promote(store, run, "trusted")
     assert cli(store, "fleet", "check").code == 0

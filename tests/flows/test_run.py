@@ -77,7 +77,7 @@ def test_a_planted_flip_is_corrupt_and_located(baselined, recurrence):
     assert [found[name] for name in ("step", "rank", "kind", "tensor", "index", "bit")] == [
         *(3, 0, "gradient", "blocks.0.expand.weight", [12, 5], 22)
     ]
-    assert outcome(baselined("check", "latest")) == (1, "corrupt", None, "drain")
+    assert outcome(baselined("check", "latest")) == (1, "corrupt", recurrence, "drain")
     shown = baselined.text("compare", result.json["baseline"], "latest")
     assert (shown.code, "element [12, 5], bit 22" in shown.out) == (1, True)
     assert baselined("baseline", "promote", "latest").code == 2
@@ -86,7 +86,7 @@ def test_a_planted_flip_is_corrupt_and_located(baselined, recurrence):
 def test_against_another_nodes_provisional_baseline_either_may_be_at_fault(baselined):
     result = baselined("run", *SMALL, *FLIP, "node=second", "fault.recurrence=persistent")
     assert outcome(result) == (3, "inconclusive", "persistent", "review")
-    assert "second repeats these bits" in result.json["reason"] and "first's" in result.json["reason"]
+    assert "Only first has given the baseline's bits" in result.json["reason"]
 
 
 @needs_two_platforms

@@ -27,11 +27,12 @@ def test_a_flip_in_a_local_gradient_is_blamed_on_its_rank_and_host(cli, forked, 
     assert (check["verdict"], check["recurrence"], check["node"]) == ("corrupt", "transient", "gpu-02")
     where = {"step": 2, "rank": 1, "host": "gpu-02", "kind": "local_gradient", "tensor": "0.bias"}
     assert check["divergence"] == where | {"index": [5], "bit": 20}
-    assert Store(cli.store).run(check["run"]).node == "gpu-01,gpu-02"
+    assert Store(cli.store).run(check["run"]).nodes == ["gpu-01", "gpu-02"]
     on_the_link = recorded(cli, *TWO, *FLIP, "fault.kind=gradient", "fault.tensor=0.bias")
     assert "local gradients agree and reduced ones differ" in cli("compare", check["baseline"], on_the_link.run).out
     monkeypatch.setenv("TROUBLE", "everywhere")
-    assert cli("compare", check["baseline"], recorded(cli, *TWO).run).json["divergence"]["host"] == "gpu-01,gpu-02"
+    on_both = cli("check", recorded(cli, *TWO).run).json
+    assert (on_both["verdict"], on_both["next"], on_both["node"]) == ("corrupt", "review", "gpu-01")
 
 
 @pytest.mark.parametrize(

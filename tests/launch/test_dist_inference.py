@@ -44,7 +44,7 @@ def calculate(computation, communication, activation):
 def test_two_ranks_agree_with_a_calculation_in_one_process(cli, kernels):
     run = recorded(cli, *JOB, *(f"workload.{name}={kernel}" for name, kernel in zip(KERNELS, kernels, strict=True)))
     for rank, arrived, output in zip(run.ranks, *calculate(*kernels), strict=True):
-        rows = dict(read_steps(Store(cli.store), rank["trace"]))[1].to_pylist()
+        rows = dict(read_steps(Store(cli.store), rank.trace))[1].to_pylist()
         digests = {row["tensor"]: row["digest"] for row in rows}
         assert digests["layers.1.collective"] == digest(arrived).value
         assert digests["(model)"] == digest(output).value

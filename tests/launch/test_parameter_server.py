@@ -26,7 +26,7 @@ def test_sync_follows_data_parallel_with_each_tensor_on_one_server(cli):
     served, plain = recorded(cli, *PS), recorded(cli, *CTR, "engine=ddp", "engine.ranks=1")
     assert served.losses[:8] == pytest.approx(plain.losses[:8], rel=1e-3)
     worker, _, *servers = (
-        [row["tensor"] for row in next(read_steps(Store(cli.store), rank["trace"]))[1].to_pylist()]
+        [row["tensor"] for row in next(read_steps(Store(cli.store), rank.trace))[1].to_pylist()]
         for rank in served.ranks
     )
     assert all(servers) and sorted(servers[0] + servers[1]) == sorted(worker)

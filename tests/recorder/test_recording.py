@@ -37,7 +37,7 @@ def record_kind(name, store, **options):
 
 
 def trace_of(store, run_id):
-    return pd.read_parquet(store / "traces" / f"{Store(store).run(run_id).ranks[0]['trace']}.parquet")
+    return pd.read_parquet(store / "traces" / f"{Store(store).run(run_id).ranks[0].trace}.parquet")
 
 
 def names(trace, step, kind):

@@ -10,6 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.store.making import add_run
 from tests.support import SMALL, Cli, program
+from trainprint.core.verdict import Next, Verdict
 from trainprint.report import charts
 from trainprint.store.fleets import add_fleet
 from trainprint.store.records import Check, new_id
@@ -75,7 +76,9 @@ def test_report_makes_the_page_of_a_run_of_two_and_of_one_never_checked(corrupt,
 def row(judgement, node, verdict, **fields):
     code, action = {"match": (0, "none"), "corrupt": (1, "drain"), "inconclusive": (3, "retry")}[verdict]
     metrics = {} if code == 3 else {"step_time_p50_ms": random.gauss(100, 2), "throughput": random.gauss(50, 1)}
-    check = Check(judgement, datetime.now(UTC), verdict, action, code, f"why {node}", "lstm", node, metrics=metrics)
+    check = Check(
+        judgement, datetime.now(UTC), Verdict(verdict), Next(action), code, f"why {node}", "lstm", node, metrics=metrics
+    )
     return replace(check, **fields)
 
 

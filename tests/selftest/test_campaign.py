@@ -57,32 +57,32 @@ def noisy(monkeypatch):
     ("damage", "goal"),
     [(blind_to_gradients, "placed_to_the_bit"), (unable_to_locate, "placed_to_the_bit"), (noisy, "no_false_alarm")],
 )
-def test_a_broken_detector_fails(damage, goal, monkeypatch, tmp_path):
+def test_a_broken_detector_fails(damage, goal, monkeypatch):
     damage(monkeypatch)
-    scores = small_campaign(monkeypatch, tmp_path)
+    scores = small_campaign(monkeypatch)
     assert (scores["exit_code"], scores["goals"][goal]) == (1, False)
     assert scores["failures"]
 
 
-def test_a_detector_that_notices_a_step_late_fails(monkeypatch, tmp_path):
+def test_a_detector_that_notices_a_step_late_fails(monkeypatch):
     def nothing(recorder, block, kind, named):
         """Weights, gradients and optimizer state go unrecorded."""
 
     monkeypatch.setattr(Recorder, "_add_many", nothing)
-    assert not small_campaign(monkeypatch, tmp_path)["goals"]["caught_at_its_step"]
+    assert not small_campaign(monkeypatch)["goals"]["caught_at_its_step"]
 
 
-def test_the_same_campaign_passes_unbroken_unless_a_verdict_is_wrong(monkeypatch, tmp_path):
-    assert small_campaign(monkeypatch, tmp_path)["exit_code"] == 0
+def test_the_same_campaign_passes_unbroken_unless_a_verdict_is_wrong(monkeypatch):
+    assert small_campaign(monkeypatch)["exit_code"] == 0
     blamed = [{"case": "other data", "is_fault": False, "right": False}]
-    assert not small_campaign(monkeypatch, tmp_path, blamed)["goals"]["no_false_alarm"]
+    assert not small_campaign(monkeypatch, blamed)["goals"]["no_false_alarm"]
     assert not any(Score([]).to_json([])["goals"].values())
 
 
-def small_campaign(monkeypatch, folder, flow=()):
+def small_campaign(monkeypatch, flow=()):
     planted = [("lstm", "fp32", Fault(site, "bit", "once", [2], 21, 5)) for site in ("gradient", "forward", "weight")]
     monkeypatch.setattr("trainprint.selftest.campaign.draw_faults", lambda seed: planted)
-    return Score(trials({"lstm": configure([*overrides_of("lstm"), "device=cpu"])}, 0, 3, folder)).to_json(flow)
+    return Score(trials({"lstm": configure([*overrides_of("lstm"), "device=cpu"])}, 0, 3)).to_json(flow)
 
 
 def test_a_large_campaign_is_seeded_and_covers_every_bit_and_kind():

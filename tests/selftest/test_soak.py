@@ -16,9 +16,10 @@ from trainprint.flows.configure import configure
 from trainprint.jobs import soak
 from trainprint.jobs.fault_rate import rate
 from trainprint.launch import repeats
+from trainprint.launch.execution import Execution
 from trainprint.store.store import Store
 from trainprint.tasks import soaking
-from trainprint.verdicts.case import Policy
+from trainprint.verdicts.policy import Policy
 
 JOB = ("workload=lstm", "steps=3", "orchestrator=none")
 # A bad machine: in one training of a process, a bit flips, or the process dies. No setting tells of it.
@@ -82,8 +83,7 @@ def machine(tmp_path, monkeypatch):
 
 def soak_after_the_baseline(store, duration):
     settings = configure([*JOB, f"duration={duration}"])
-    policy = Policy(settings.baseline, settings.check, settings.expectations)
-    return soaking.soak(store, settings, None, policy, store.check(store.ids("checks")[0]))
+    return soaking.soak(store, Execution(settings), None, Policy.of(settings), store.check(store.ids("checks")[0]))
 
 
 def test_one_bad_repeat_among_many_is_corrupt_and_alone_is_kept(baselined, machine):
@@ -134,8 +134,8 @@ def test_the_next_execution_loads_while_one_trains_and_none_is_left(monkeypatch)
         finally:
             alive.remove(number)
 
-    monkeypatch.setattr(repeats, "Execution", execution)
-    with closing(repeats.repeats(configure([*JOB, "engine=ddp", "engine.ranks=2"]), "run")) as each:
+    monkeypatch.setattr(Execution, "rerun", execution)
+    with closing(repeats.repeats(Execution(configure([*JOB, "engine=ddp", "engine.ranks=2"])), "run")) as each:
         assert [(next(each), list(alive)) for _ in range(3)] == [(0, [0, 1]), (1, [1, 2]), (2, [2, 3])]
     assert not alive
 

@@ -10,15 +10,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from trainprint.cli.main import main
-from trainprint.core.settings import BaselineSettings, CheckSettings, Expectations
+from trainprint.core.platform import Platform
+from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.digests.value import DIGEST_BYTES
 from trainprint.ingest.runs import ingest_run
-from trainprint.recorder.spool import Spool, Summary
+from trainprint.recorder.sink import Summary
+from trainprint.recorder.spool import Spool
 from trainprint.store.records import Check, Run, id_floor, new_id
-from trainprint.verdicts.case import Policy
+from trainprint.verdicts.group import Attempt
 from trainprint.verdicts.judge import judge
+from trainprint.verdicts.policy import Policy
 
-POLICY = Policy(BaselineSettings(), CheckSettings(), Expectations())
+POLICY = Policy()
 KEYS = [["activation", "fc", "float32", [2, 3]], ["loss", "", "float32", []], ["weight", "fc.weight", "float32", [3]]]
 
 
@@ -34,11 +37,8 @@ def sealed_run(store, *, bits=0, name="job", node="node", torch="1", days_old=0,
         node=node,
         started=datetime.now(UTC) - timedelta(days=days_old),
         status="complete",
-        workload={"script": name, "determinism": "strict"},
-        platform={"torch": torch},
-        fingerprint=None,
-        last_step=0,
-        ranks=[],
+        workload=WorkloadSpec(model=name, determinism="strict"),
+        platform=Platform(torch=torch),
         **fields,
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -68,7 +68,7 @@ def add_check(store, run, verdict="match", *, days_old=0, **fields):
 
 
 def verdict_on(store, run):
-    return judge(store, run, POLICY, can_rerun=False)
+    return judge(store, Attempt(run), POLICY)
 
 
 def cli(store, *words):

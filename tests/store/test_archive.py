@@ -137,7 +137,7 @@ def test_forged_content_is_refused_though_its_checksums_are_right(store, run, fi
     nested = []
     for _ in range(40):
         nested = [nested]
-    swapped = run.ranks[0] | {"trace": stranger.ranks[0]["trace"]}
+    swapped = replace(run.ranks[0], trace=stranger.ranks[0].trace)
     forgeries = [
         ({trace: store.read_table(foreign_trace)}, "does not hash to its name"),
         ({trace: rows.slice(1)}, "does not hash to its name"),
@@ -150,10 +150,11 @@ def test_forged_content_is_refused_though_its_checksums_are_right(store, run, fi
         (as_run(ranks=[swapped]) | {foreign_trace: store.read_table(foreign_trace)}, "fingerprint of rank 0"),
         (as_run(fingerprint=stranger.fingerprint), "do not hash to its fingerprint"),
         (as_run(ranks=[], fingerprint=None), "do not hash to its fingerprint"),
-        (as_run(ranks=[run.ranks[0] | {"trace": "../x"}]), "not the name of a file"),
-        (as_run(ranks=[{}]), "has a rank without"),
+        (as_run(ranks=[replace(run.ranks[0], trace="../x")]), "not the name of a file"),
+        (as_run(ranks=[{}]), "is not a run"),
+        (as_run(ranks=[replace(run.ranks[0], tensors="9")]), "wrong type in 'ranks'"),
         (as_run(run=stranger.run), "holds another run"),
-        (as_run(workload=[1]), "wrong type in 'workload'"),
+        (as_run(workload=[1]), "is not a run"),
         (as_run(status="fine"), "wrong type in 'status'"),
         (as_run(metrics={"a": nested}), "nests 'metrics'"),
         (as_run(faulted=True), "cannot be a baseline"),

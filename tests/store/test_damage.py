@@ -126,7 +126,7 @@ def test_any_text_survives_storage(store):
 def test_a_stored_name_cannot_lead_out_of_the_store(store):
     run = add_run(store)
     with pytest.raises(DamagedFileError, match="is not the name of a file"):
-        store.verify_traces(replace(run, ranks=[run.ranks[0] | {"trace": "../../secret"}]))
+        store.verify_traces(replace(run, ranks=[replace(run.ranks[0], trace="../../secret")]))
     with pytest.raises(DamagedFileError, match="is not a run's id"):
         store.run("../../secret")
 

@@ -9,7 +9,6 @@ from tests.store.making import cli
 from trainprint.core.settings import Settings
 from trainprint.diagnosis.replay import Replayer
 from trainprint.store.fleets import fleet_ids, read_clears, read_fleet
-from trainprint.store.records import key_of
 from trainprint.store.store import Store
 from trainprint.store.traces import read_steps
 
@@ -78,11 +77,11 @@ def test_stored_settings_still_load(released, run_id):
 def test_a_run_of_today_finds_the_stored_baseline_and_starts_from_its_bits(released):
     today = released.run(cli(released, "record", "workload=lstm", "steps=3", "orchestrator=none", "--json").json["run"])
     then = released.run(BASELINE)
-    assert key_of(today.workload) == key_of(then.workload) == "84d9732f77d0d2663888e317"
+    assert today.workload.key == then.workload.key == "84d9732f77d0d2663888e317"
 
     # What is computed may differ with the platform. Names, order, first weights and inputs may not.
     ours, theirs = (
-        [row for _, rows in read_steps(released, run.ranks[0]["trace"]) for row in rows.to_pylist()]
+        [row for _, rows in read_steps(released, run.ranks[0].trace) for row in rows.to_pylist()]
         for run in (today, then)
     )
     assert len(theirs) == 121

@@ -107,7 +107,7 @@ def test_what_is_written_after_the_survey_is_spared(store, monkeypatch):
 
 def test_a_writer_that_comes_too_late_waits_and_writes_the_trace_anew(store):
     old = add_run(store, days_old=30)
-    trace, written = old.ranks[0]["trace"], []
+    trace, written = old.ranks[0].trace, []
     writer = threading.Thread(target=lambda: written.append(add_run(store)))
     with claims.pruning(store.files, [trace]) as held:
         assert trace not in held
@@ -120,7 +120,7 @@ def test_a_writer_that_comes_too_late_waits_and_writes_the_trace_anew(store):
 
 
 def test_a_dead_pruner_holds_up_one_writer_once(store, monkeypatch):
-    notice = plant(store, f"claims/{add_run(store).ranks[0]['trace']}.{dated_id(0)}.prune")
+    notice = plant(store, f"claims/{add_run(store).ranks[0].trace}.{dated_id(0)}.prune")
     monkeypatch.setattr(claims, "WRITER_PATIENCE_SECONDS", 0.1)
     add_run(store)
     assert not store.files.exists(notice)

@@ -87,5 +87,5 @@ def test_descriptions(monkeypatch):
     card = SimpleNamespace(name="H100", uuid="ab-12", pci_domain_id=0, pci_bus_id=0x3B, pci_device_id=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     expected = {"name": "cuda:3", "model": "H100", "uuid": "ab-12", "pci": "0000:3b:00.0"}
-    assert describe_device(torch.device("cuda:3")) == expected
-    assert describe_device(torch.device("cpu"))["model"]
+    assert describe_device(torch.device("cuda:3")).to_json() == expected
+    assert describe_device(torch.device("cpu")).model

@@ -4,24 +4,24 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-from typing import Any
 
 import torch
 
 from trainprint.core.plan import Plan
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.operators import trace_operators
-from trainprint.recorder.platform import describe_optimizers
+from trainprint.recorder.platform import PlatformReader
 from trainprint.recorder.recorder import Recorder
 from trainprint.recorder.sources import Sources
+from trainprint.recorder.spool import Spool
 
 
 class ScriptRecording:
     def __init__(self, plan: Plan, sources: Sources) -> None:
-        self._plan, self._sources = plan, sources
-        self._recorder = Recorder(plan, self._platform)
+        self._plan = plan
+        platform = PlatformReader(lambda: {"threads_in_use": torch.get_num_threads()}, sources)
+        self._recorder = Recorder(plan, Spool(plan.folder), platform)
         self._hooks = Hooks(self._recorder, self._after_step)
-        self._first_step_fields: dict[str, Any] = {}
         if "TORCHELASTIC_RUN_ID" in os.environ:
             self._recorder.summary.local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
 
@@ -29,11 +29,6 @@ class ScriptRecording:
         trace_operators(self._recorder, self._hooks)
         self._hooks.install()
         atexit.register(self._close)
-
-    def _platform(self) -> dict[str, Any]:
-        if not self._first_step_fields and self._recorder.optimizers:
-            self._first_step_fields = describe_optimizers(self._recorder.optimizers)
-        return {"threads_in_use": torch.get_num_threads(), **self._first_step_fields, **self._sources.describe()}
 
     def _after_step(self) -> None:
         step = self._recorder.summary.last_step

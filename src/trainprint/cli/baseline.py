@@ -131,10 +131,9 @@ def _draw_baselines(baselines: list["Baseline"], console: "Console") -> None:
 
 def _platform(baseline: "Baseline", baselines: list["Baseline"]) -> str:
     """The device and torch, and whatever else tells it from the workload's other platforms."""
-    from trainprint.store.baselines import changes_between
 
     siblings = (each for each in baselines if each.workload == baseline.workload)
-    differing = [name for each in siblings for name in changes_between(baseline.platform, each.platform)]
+    differing = [name for each in siblings for name in baseline.platform.changes_to(each.platform)]
     names = [name for name in dict.fromkeys(["device_model", "torch", *differing]) if baseline.platform.get(name)]
     return " ".join(f"{name}={baseline.platform[name]}" for name in names)
 

@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from trainprint.cli.jobs import add_overrides, read_policy
+from trainprint.cli.jobs import add_overrides, read_check_settings
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.verdict_view import draw_check, draw_comparison
 
@@ -11,7 +11,7 @@ RUN_HELP = "an id, a prefix of one, 'latest' or 'NAME@latest'"
 
 
 def register(commands: Commands) -> None:
-    check = add_command(commands, "check", _check, "Give the verdict on a stored run, with no rerun.")
+    check = add_command(commands, "check", _check, "Give the verdict on a stored run, without training again.")
     check.add_argument("run", metavar="RUN", help=RUN_HELP)
     add_overrides(check, "baseline.missing=fail check.allow_drift=true")
     compare = add_command(
@@ -24,9 +24,10 @@ def register(commands: Commands) -> None:
 def _check(args: argparse.Namespace) -> int:
     from trainprint.flows.chains import check_chain
     from trainprint.store.store import Store
+    from trainprint.verdicts.policy import Policy
 
-    policy, store = read_policy(args), Store(args.store)
-    check = check_chain(store, store.find_run(args.run).run, policy)
+    policy, store = Policy.of(read_check_settings(args)), Store(args.store)
+    check = check_chain(store, store.find_run(args.run), policy)
     emit(args, check.to_json(), partial(draw_check, check))
     return check.exit_code
 

@@ -8,13 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainprint.cli.jobs import add_job_arguments, add_overrides, print_settings, read_jobs, read_policy
+from trainprint.cli.jobs import add_job_arguments, add_overrides, print_settings, read_check_settings, read_jobs
 from trainprint.cli.output import Commands, add_command, add_group, emit
 from trainprint.cli.server import add_server_argument
-from trainprint.cli.tables import cell, counted, print_line, print_table, warn
+from trainprint.cli.tables import cell, print_line, print_table, warn
 from trainprint.cli.verdict_view import print_facts, print_headline, print_paragraph
 from trainprint.core.errors import StoreError, UsageError
 from trainprint.core.files import atomic_write
+from trainprint.core.text import counted, shortened
+from trainprint.core.verdict import worst
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -45,7 +47,7 @@ def register(commands: Commands) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> tuple["FleetSettings", list[str]]:
-    """Takes the fleet's own settings out of the overrides, and refuses what would fail only after the work."""
+    """Take the fleet's own settings out of the overrides, and refuse what would fail only after the work."""
     from trainprint.core.validation import validated
     from trainprint.fleet.hostlist import read_nodes
     from trainprint.fleet.options import FleetSettings, split_off
@@ -73,23 +75,26 @@ def _run(args: argparse.Namespace) -> int:
     store = Store(args.store)
     connect(args.server)
     from trainprint.flows.fleet import run_fleet
+    from trainprint.verdicts.policy import Policy
 
-    return _show(args, run_fleet(store, jobs, nodes, options))
+    return _show(args, run_fleet(store, jobs, Policy.of_fleet(jobs[0][1], args.overrides), nodes, options))
 
 
 def _check(args: argparse.Namespace) -> int:
     from trainprint.fleet.options import JOB_DEFAULTS, duration
     from trainprint.store.store import Store
-    from trainprint.tasks.fleet import judge_and_report
+    from trainprint.tasks.fleet import judge_in_task, report_fleet
+    from trainprint.verdicts.policy import Policy
 
     options, nodes = _prepare(args)
-    policy = read_policy(args, JOB_DEFAULTS)
-    return _show(args, judge_and_report(Store(args.store), policy, duration(options.max_age), nodes))
+    policy = Policy.of_fleet(read_check_settings(args, JOB_DEFAULTS), args.overrides)
+    store = Store(args.store)
+    return _show(args, report_fleet(store, judge_in_task(store, policy, duration(options.max_age), nodes)))
 
 
 def _clear(args: argparse.Namespace) -> int:
+    from trainprint.fleet.clearing import clear_nodes
     from trainprint.fleet.hostlist import expand, fold
-    from trainprint.fleet.memory import clear_nodes
     from trainprint.store.store import Store
 
     problems: list[StoreError] = []
@@ -102,18 +107,18 @@ def _clear(args: argparse.Namespace) -> int:
 
 
 def _show(args: argparse.Namespace, checks: list["Check"]) -> int:
-    from trainprint.fleet.outputs import FORMATS, as_json, fleet_exit_code
+    from trainprint.fleet.outputs import FORMATS, as_json
 
     targets = {name: target for name in _FILES if (target := getattr(args, name)) is not None}
     for name, target in targets.items():
         _write(target, FORMATS[name](checks))
     if "-" not in targets.values():
         emit(args, as_json(checks) if args.json else {}, partial(_draw, checks))
-    return fleet_exit_code(checks)
+    return worst(checks).exit_code
 
 
 def _write(target: str, text: str) -> None:
-    """Whole or not at all: a metrics collector may read it at any time."""
+    """Write the file whole or not at all, since a metrics collector may read it at any time."""
     if target == "-":
         return print(text, end="")
     path = Path(target).resolve()
@@ -127,17 +132,16 @@ def _write(target: str, text: str) -> None:
 
 
 def _short(text: str) -> str | None:
-    return text[:40] + "..." * (len(text) > 40) or None
+    return shortened(text, 40) or None
 
 
 def _draw(checks: Sequence["Check"], screen: "Console") -> None:
-    from trainprint.fleet.outputs import findings, fleet_exit_code, fleet_verdict, summary
-    from trainprint.verdicts.advice import headline
+    from trainprint.fleet.outputs import group_alike, summary
 
-    found = findings(checks)
+    found = group_alike(checks)
     shown = found[:_MAX_FINDINGS]
     rows = [
-        (_short(each.subject), _short(each.example.name), headline(each.example), each.example.next) for each in shown
+        (_short(each.subject), _short(each.example.name), each.example.headline, each.example.next) for each in shown
     ]
     print_table(screen, ["nodes", "workload", "verdict", "next"], rows)
     if len(found) > len(shown):
@@ -147,5 +151,5 @@ def _draw(checks: Sequence["Check"], screen: "Console") -> None:
             screen.print()
             print_paragraph(screen, f"{cell(each.subject)}: {each.words}")
     screen.print()
-    print_headline(screen, fleet_verdict(checks), fleet_exit_code(checks), summary(checks))
+    print_headline(screen, worst(checks).verdict, worst(checks).exit_code, summary(checks))
     print_facts(screen, {"report": checks[0].report})

@@ -10,7 +10,6 @@ from trainprint.core.errors import UsageError
 
 if TYPE_CHECKING:
     from trainprint.core.settings import Settings
-    from trainprint.verdicts.case import Policy
 
 Jobs = list[tuple[list[str], "Settings"]]
 
@@ -34,7 +33,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, sweeps: bool = True) -
 
 
 def read_jobs(args: argparse.Namespace, defaults: Sequence[str] = ()) -> Jobs:
-    """`defaults` are overrides that the user's own override in turn."""
+    """Return the settings of each job. The user's overrides win over `defaults`."""
     from trainprint.flows.configure import configure_sweep, key_of_override
 
     # Hydra's own flag is `--cfg job`.
@@ -50,16 +49,15 @@ def read_jobs(args: argparse.Namespace, defaults: Sequence[str] = ()) -> Jobs:
     return configure_sweep(overrides, script=args.script, config_dir=args.config_dir, sweep=args.multirun)
 
 
-def read_policy(args: argparse.Namespace, defaults: Sequence[str] = ()) -> "Policy":
-    """For judging runs that are already stored."""
+def read_check_settings(args: argparse.Namespace, defaults: Sequence[str] = ()) -> "Settings":
+    """Read the overrides of a command that judges stored runs, and refuse those that would change a training."""
     from trainprint.flows.configure import configure, key_of_override
-    from trainprint.verdicts.case import Policy
 
     settings = configure([*defaults, *args.overrides], config_dir=args.config_dir)
     for key in map(key_of_override, args.overrides):
         if key.split(".")[0] not in ("baseline", "check", "expectations", "orchestrator"):
             raise UsageError(f"'{key}' cannot change stored runs. baseline.*, check.* and expectations judge them.")
-    return Policy(settings.baseline, settings.check, settings.expectations)
+    return settings
 
 
 def print_settings(args: argparse.Namespace, jobs: Jobs) -> int:

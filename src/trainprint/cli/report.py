@@ -51,8 +51,7 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _runs_page(store: "Store", references: list[str], problems: list[StoreError]) -> str:
-    from trainprint.comparison.alignment import StoredTrace
-    from trainprint.comparison.runs import compare_runs
+    from trainprint.comparison.runs import compare_stored
     from trainprint.report import pages
     from trainprint.store.listing import checks_of
 
@@ -60,9 +59,7 @@ def _runs_page(store: "Store", references: list[str], problems: list[StoreError]
         raise UsageError("a report is on one run, or on two")
     first, *others = map(store.find_run, references)
     if others:
-        return pages.comparison_page(
-            store, first, others[0], compare_runs(StoredTrace(store, first), StoredTrace(store, others[0]))
-        )
+        return pages.comparison_page(store, first, others[0], compare_stored(store, first, others[0]))
     checks = checks_of(store, first, problems)
     return pages.check_page(store, checks[-1]) if checks else pages.unjudged_page(store, first)
 
@@ -81,6 +78,7 @@ def _history_page(store: "Store", node: str, problems: list[StoreError]) -> str:
     from trainprint.report.pages import history_page
     from trainprint.store.fleets import node_history
     from trainprint.store.listing import readable
+    from trainprint.verdicts.state import NodeState, node_states
 
     alone = list(readable(store.check, store.ids("checks"), problems))
     checks = [check for check in alone if check.node == node] + node_history(store, node, problems)
@@ -88,4 +86,6 @@ def _history_page(store: "Store", node: str, problems: list[StoreError]) -> str:
         raise UsageError(
             f"there is no verdict on a node '{node}'.{did_you_mean(node, {check.node for check in alone})}"
         )
-    return history_page(node, sorted(checks, key=lambda check: check.checked))
+    return history_page(
+        node, node_states(store, [], node=node).get(node, NodeState()), sorted(checks, key=lambda check: check.checked)
+    )

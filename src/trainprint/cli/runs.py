@@ -40,7 +40,7 @@ def _list(args: argparse.Namespace) -> int:
         fields = run.to_json()
         listed.append({name: fields[name] for name in _LISTED})
         fingerprint = run.fingerprint and run.fingerprint[:12]
-        rows.append([run.run, run.name, run.node, _standing(run), run.last_step, fingerprint])
+        rows.append([run.run, run.name, run.node, _format_status(run), run.last_step, fingerprint])
     warn(problems)
 
     def draw(console: "Console") -> None:
@@ -61,14 +61,14 @@ def _show(args: argparse.Namespace) -> int:
     run = store.find_run(args.run)
     problems: list[StoreError] = []
     checks = checks_of(store, run, problems)
-    logs = [store.full_path(f"logs/{run.run}/{name}") for name in store.files.names(f"logs/{run.run}")]
+    logs = store.log_paths(run.run)
     warn(problems)
     document = run.to_json() | {"checks": [check.to_json() for check in checks], "logs": logs}
     emit(args, document, partial(_draw_run, run, checks, logs))
     return 0
 
 
-def _standing(run: "Run") -> str:
+def _format_status(run: "Run") -> str:
     marks = {"rerun": run.rerun_of, "faulted": run.faulted, "dry": run.dry, "non-finite": run.nonfinite}
     return ", ".join([run.status, *(word for word, applies in marks.items() if applies)])
 
@@ -78,18 +78,25 @@ def _draw_run(run: "Run", checks: list["Check"], logs: list[str], console: "Cons
         "name": run.name,
         "node": run.node,
         "started (UTC)": run.started,
-        "status": _standing(run),
+        "status": _format_status(run),
         "error": run.error,
         "rerun of": run.rerun_of,
         "steps": f"{run.first_step} to {run.last_step}" if run.last_step >= run.first_step else "none",
         "fingerprint": run.fingerprint,
     }
     print_fields(console, f"Run {run.run}", facts)
-    sections = {"Workload": run.workload, "Platform": run.platform, "Device": run.device, "Metrics": run.metrics}
+    sections = {
+        "Workload": run.workload,
+        "Platform": run.platform,
+        "Device": run.device.to_json(),
+        "Metrics": run.metrics,
+    }
     for title, fields in sections.items():
         print_fields(console, title, fields)
     if epochs := run.epochs[-_MAX_EPOCHS_SHOWN:]:
-        console.print("\nEpochs" + f" (the last {len(epochs)})" * (len(epochs) < len(run.epochs)), style="bold")
+        console.print(
+            f"\nEpochs (the last {len(epochs)})" if len(epochs) < len(run.epochs) else "\nEpochs", style="bold"
+        )
         names = list(dict.fromkeys(name for epoch in epochs for name in epoch))
         print_table(console, names, ([epoch.get(name) for name in names] for epoch in epochs))
     verdicts = [f"{check.checked:%Y-%m-%d %H:%M:%S}  {check.verdict}: {check.reason}" for check in checks]

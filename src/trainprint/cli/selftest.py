@@ -48,7 +48,7 @@ def _scores(overrides: list[str], seed: int, faults: int) -> dict[str, Any]:
 
     from trainprint.core.progress import progress_bar
     from trainprint.flows.configure import configure
-    from trainprint.flows.orchestrator import Orchestrator
+    from trainprint.flows.driver import Driver
     from trainprint.selftest.faults import MODELS, overrides_of
     from trainprint.selftest.launch import campaign
     from trainprint.selftest.score import Score
@@ -66,8 +66,8 @@ def _scores(overrides: list[str], seed: int, faults: int) -> dict[str, Any]:
     cases = draw_cases(seed)[: faults // _FAULTS_FOR_EACH_CASE]
     with tempfile.TemporaryDirectory(prefix="trainprint-") as name:
         folder = Path(name)
-        with campaign(models, seed, faults, folder) as trials, Orchestrator(Store(folder / "store")) as orchestrator:
-            flow = list(try_cases(cases, models["lstm"], orchestrator.run, folder))
+        with campaign(models, seed, faults, folder) as trials, Driver(Store(folder / "store")) as driver:
+            flow = list(try_cases(cases, models["lstm"], driver.run, folder))
             return Score(shown(trials)).to_json(flow)
 
 

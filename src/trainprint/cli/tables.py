@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from trainprint.core.text import printable
+from trainprint.core.text import printable, shortened
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -20,7 +20,7 @@ def cell(value: Any) -> str:
     if isinstance(value, datetime):
         return f"{value:%Y-%m-%d %H:%M:%S}"
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
-    return printable(text[:_MAX_CELL_LENGTH]) + "..." * (len(text) > _MAX_CELL_LENGTH)
+    return printable(shortened(text, _MAX_CELL_LENGTH))
 
 
 def print_line(console: "Console", text: str) -> None:
@@ -48,10 +48,6 @@ def print_fields(console: "Console", title: str, fields: Mapping[str, Any]) -> N
 def warn(problems: Iterable[object]) -> None:
     for problem in problems:
         print(f"trainprint: warning: {printable(str(problem))}", file=sys.stderr)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def whole_number(text: str) -> int:

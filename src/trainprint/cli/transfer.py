@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainprint.cli.output import Commands, add_command, emit
-from trainprint.cli.tables import counted, print_line
+from trainprint.cli.tables import print_line
 from trainprint.core.errors import UsageError
+from trainprint.core.text import counted
 
 if TYPE_CHECKING:
     from rich.console import Console

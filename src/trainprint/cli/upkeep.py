@@ -8,8 +8,9 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 from trainprint.cli.output import Commands, add_command, console, emit
-from trainprint.cli.tables import counted, print_line
+from trainprint.cli.tables import print_line
 from trainprint.core.durations import seconds_in
+from trainprint.core.text import counted
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -20,7 +20,7 @@ _SPREAD_ROWS = 8
 
 def print_headline(console: "Console", word: str, exit_code: int, subject: str = "") -> None:
     console.print(
-        word.upper(), style={0: "bold green", 1: "bold red"}.get(exit_code, "bold yellow"), end="  " * bool(subject)
+        word.upper(), style={0: "bold green", 1: "bold red"}.get(exit_code, "bold yellow"), end="  " if subject else ""
     )
     print_line(console, subject)
 
@@ -37,10 +37,10 @@ def print_facts(console: "Console", facts: Mapping[str, Any]) -> None:
 
 
 def draw_check(check: "Check", console: "Console") -> None:
-    from trainprint.verdicts.advice import ADVICE, headline
+    from trainprint.verdicts.advice import ADVICE
 
-    device = f" ({check.device['name']})" if check.device else ""
-    print_headline(console, headline(check), check.exit_code, f"{cell(check.name)} on {check.node}{device}")
+    device = f" ({check.device.name})" if check.device.name else ""
+    print_headline(console, check.headline, check.exit_code, f"{cell(check.name)} on {check.node}{device}")
     for text in (check.reason, *check.notes):
         print_paragraph(console, text)
     facts = {"run": check.run, "rerun": check.rerun, "baseline": check.baseline, "report": check.report}

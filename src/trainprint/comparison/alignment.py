@@ -1,4 +1,4 @@
-"""Lines two traces up by step, kind and name."""
+"""Lines up two traces by step, kind and name."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,29 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainprint.core.plan import KINDS
-from trainprint.store.records import Run
-from trainprint.store.store import Store
-from trainprint.store.traces import TRACE_SCHEMA, read_steps
+from trainprint.comparison.trace import Trace
+from trainprint.store.traces import TRACE_SCHEMA
 
 _NO_ROWS = TRACE_SCHEMA.empty_table()
 ABSENT = -1
-
-
-@dataclass(frozen=True)
-class StoredTrace:
-    store: Store
-    run: Run
-
-    @property
-    def kinds(self) -> set[str]:
-        return set(self.run.workload.get("kinds") or KINDS)
-
-    def rank(self, number: int) -> dict[str, Any]:
-        return next(entry for entry in self.run.ranks if entry["rank"] == number)
-
-    def recorded_whole(self, step: int) -> bool:
-        return self.run.first_step <= step and step % (self.run.workload.get("every") or 1) == 0
 
 
 @dataclass(frozen=True)
@@ -47,7 +29,7 @@ class StepPair:
 
     @cached_property
     def differs(self) -> np.ndarray:
-        """For each pair. A row that one side lacks differs."""
+        """Whether each pair differs. A row that one side lacks does."""
         both = (self.left != ABSENT) & (self.right != ABSENT)
         differs: np.ndarray = ~both
         if both.any():
@@ -55,17 +37,17 @@ class StepPair:
             unequal = pc.or_(*(pc.not_equal(expected[name], actual[name]) for name in ("digest", "dtype"))).to_numpy()
             if not expected["shape"].equals(actual["shape"]):
                 shapes = zip(expected["shape"].to_pylist(), actual["shape"].to_pylist(), strict=True)
-                unequal = unequal | np.array([ours != theirs for ours, theirs in shapes])
+                unequal = unequal | np.array([left != right for left, right in shapes])
             differs[both] = unequal
         return differs
 
     def labels(self, column: str) -> np.ndarray:
-        """The `kind` or `tensor` of each pair."""
+        """Return the `kind` or `tensor` of each pair."""
         expected, actual = (np.array([*table[column].to_pylist(), ""]) for table in (self.expected, self.actual))
         return np.asarray(np.where(self.right != ABSENT, actual[self.right], expected[self.left]))
 
     def norms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The two sides' norms for each pair, and where both were kept."""
+        """Return each side's norm for each pair, and whether both sides kept one."""
         sides = [
             table["norm"].take(pa.array(rows, mask=rows == ABSENT))
             for table, rows in ((self.expected, self.left), (self.actual, self.right))
@@ -80,45 +62,40 @@ class StepPair:
         return expected, actual
 
 
-def step_pairs(
-    expected: StoredTrace, actual: StoredTrace, rank: int, actual_rank: int | None = None
-) -> Iterator[StepPair]:
-    """The steps that both runs reached. What only one was asked to record, or got as far as, is left out."""
+def step_pairs(expected: Trace, actual: Trace, rank: int) -> Iterator[StepPair]:
+    """Yield the steps that both runs reached. What only one of them was asked to record is left out."""
     one, other = expected.run, actual.run
     first, last = max(one.first_step, other.first_step) - 1, min(one.last_step, other.last_step)
     same_end = one.complete and other.complete and one.last_step == other.last_step and one.dry == other.dry
-    # A broken-off step is evidence as far as it got. What follows a shorter run's last step is another thing.
-    beyond = same_end or all(run.last_step > last or not run.complete for run in (one, other))
-    kinds = None if expected.kinds == actual.kinds else pa.array(sorted(expected.kinds & actual.kinds), pa.string())
-    steps = _merged(
-        read_steps(expected.store, expected.rank(rank)["trace"]),
-        read_steps(actual.store, actual.rank(rank if actual_rank is None else actual_rank)["trace"]),
-    )
-    for step, ours, theirs in steps:
-        if step > last + beyond:
+    # A step that was broken off is evidence as far as it got. What a shorter run did after its last step is not.
+    has_partial_step = same_end or all(run.last_step > last or not run.complete for run in (one, other))
+    end = last + 1 if has_partial_step else last
+    common_kinds = pa.array(sorted(one.workload.kinds & other.workload.kinds), pa.string())
+    for step, left, right in _merged(expected.steps(rank), actual.steps(rank)):
+        if step > end:
             return
         if step < first:
             continue
-        if kinds is not None:
-            ours, theirs = (table.filter(pc.is_in(table["kind"], kinds)) for table in (ours, theirs))
+        if one.workload.kinds != other.workload.kinds:
+            left, right = (table.filter(pc.is_in(table["kind"], common_kinds)) for table in (left, right))
         same_start = step == first and one.first_step == other.first_step
-        whole = same_start or (expected.recorded_whole(step) and actual.recorded_whole(step))
-        pair = _align(step, ours, theirs, keep_unmatched=whole and (step < last or same_end))
+        whole = same_start or all(run.first_step <= step and step % run.workload.every == 0 for run in (one, other))
+        pair = _align(step, left, right, keep_unmatched=whole and (step < last or same_end))
         if len(pair.left):
             yield pair
 
 
 def _merged(
-    ours: Iterator[tuple[int, pa.Table]], theirs: Iterator[tuple[int, pa.Table]]
+    left: Iterator[tuple[int, pa.Table]], right: Iterator[tuple[int, pa.Table]]
 ) -> Iterator[tuple[int, pa.Table, pa.Table]]:
-    heads = [next(ours, None), next(theirs, None)]
+    heads = [next(left, None), next(right, None)]
     while any(heads):
         step = min(head[0] for head in heads if head)
         tables = [head[1] if head and head[0] == step else _NO_ROWS for head in heads]
         yield step, tables[0], tables[1]
         heads = [
             next(source, None) if head and head[0] == step else head
-            for head, source in zip(heads, (ours, theirs), strict=True)
+            for head, source in zip(heads, (left, right), strict=True)
         ]
 
 
@@ -137,7 +114,7 @@ def _align(step: int, expected: pa.Table, actual: pa.Table, *, keep_unmatched: b
 
 
 def _keys(table: pa.Table) -> Iterator[tuple[str, str, int]]:
-    """A module that is called twice has its calls matched in order."""
+    """Number the rows of one name, so that the calls of a module that is called twice are matched in order."""
     seen: Counter[tuple[str, str]] = Counter()
     for key in zip(table["kind"].to_pylist(), table["tensor"].to_pylist(), strict=True):
         seen[key] += 1

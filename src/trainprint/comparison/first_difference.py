@@ -1,12 +1,20 @@
-"""The first place where two traces part, and what it means in words."""
+"""Describes the first place at which two traces differ, and what kind of cause that points to."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from trainprint.comparison.alignment import StepPair, StoredTrace
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainprint.comparison.alignment import StepPair
+from trainprint.comparison.trace import Trace
+from trainprint.core.places import Divergence
 from trainprint.digests.value import Digest, Location, locate
-from trainprint.store.traces import read_generators
+from trainprint.store.records import Run
 
+Row = dict[str, Any]
 Origin = Literal["data", "initial_state", "generator", "structure", "unrecorded", "computation"]
 """Only `computation` means that equal inputs gave unequal bits."""
 # A collective passes one rank's damage to all, so across ranks the earlier phase of a step is where it began.
@@ -25,104 +33,98 @@ _COMPUTED = {
 
 
 @dataclass(frozen=True)
-class Divergence:
-    step: int
-    rank: int
-    kind: str
-    tensor: str
-    index: list[int] | None
-    """None unless the digests single out one element."""
-    bit: int | None
-    """From the element's least significant; None unless just one flipped."""
-    host: str | None = None
+class FirstDifference:
+    """The first difference on one rank."""
 
-
-@dataclass(frozen=True)
-class Finding:
     divergence: Divergence
     origin: Origin
-    words: str
-    order: tuple[int, float, int, int]
+    explanation: str
+    moment: tuple[int, float, int]
+    """The step, the phase within it and the row. It orders the differences of several ranks."""
 
 
-def describe_first(pair: StepPair, expected: StoredTrace, actual: StoredTrace, rank: int) -> Finding:
+def first_difference(pair: StepPair, expected: Trace, actual: Trace, rank: int) -> FirstDifference:
+    """Describe the first row of `pair` that differs."""
     position = int(pair.differs.argmax())
-    ours, theirs = pair.rows(position)
-    row = theirs or ours
+    left, right = pair.rows(position)
+    row = right or left
     assert row is not None
-    location = locate(_digest(ours), _digest(theirs)) if ours and theirs else Location()
-    host = actual.rank(rank)["host"]
-    divergence = Divergence(pair.step, rank, row["kind"], row["tensor"], location.index, location.bit, host)
-    origin, words = _cause(pair, divergence, ours, theirs, expected, actual)
-    phase = _SERVER_PHASE if actual.rank(rank).get("role") == "server" else _PHASES.get(row["kind"], 0)
-    return Finding(divergence, origin, words, (pair.step, phase, position, rank))
+    location = locate(row_digest(left), row_digest(right)) if left and right else Location()
+    process = actual.run.rank(rank)
+    divergence = Divergence(pair.step, rank, row["kind"], row["tensor"], location.index, location.bit, process.host)
+    phase = _SERVER_PHASE if process.role == "server" else _PHASES.get(row["kind"], 0)
+    cause = _cause_outside_arithmetic(divergence, left, right, expected, actual)
+    origin, explanation = cause or _cause_in_arithmetic(divergence, pair, expected.run, actual.run)
+    return FirstDifference(divergence, origin, explanation, (pair.step, phase, position))
 
 
-def format_divergence(divergence: Divergence, *, with_rank: bool = False) -> str:
-    parts = [f"step {divergence.step}"]
-    if with_rank:
-        parts.append(f"rank {divergence.rank} on {divergence.host}")
-    parts.append(f"{divergence.kind.replace('_', ' ')} '{divergence.tensor}'")
-    if divergence.index:
-        parts.append(f"element {divergence.index}")
-    if divergence.bit is not None:
-        parts.append(f"bit {divergence.bit}")
-    return ", ".join(parts)
+def row_digest(row: Row) -> Digest:
+    return Digest(row["dtype"], tuple(row["shape"]), row["digest"])
 
 
-def _cause(
-    pair: StepPair,
-    divergence: Divergence,
-    ours: dict[str, Any] | None,
-    theirs: dict[str, Any] | None,
-    expected: StoredTrace,
-    actual: StoredTrace,
-) -> tuple[Origin, str]:
-    kind, name = divergence.kind, divergence.tensor
-    if pair.step < max(expected.run.first_step, actual.run.first_step):
+def _cause_outside_arithmetic(
+    divergence: Divergence, left: Row | None, right: Row | None, expected: Trace, actual: Trace
+) -> tuple[Origin, str] | None:
+    name = divergence.tensor
+    if divergence.step < max(expected.run.first_step, actual.run.first_step):
         words = f"the runs start from different state: '{name}' differs before the first step"
         # A built-in workload computes its initial weights, to the same bits everywhere. A script may load anything.
-        return "initial_state" if "script" in actual.run.workload else "computation", words
-    generators = _generators_that_differ(expected, actual, divergence)
+        return "initial_state" if actual.run.workload.is_script else "computation", words
+    generators = ", ".join(_generators_that_differ(expected, actual, divergence))
     generator_words = f"weights agree, but the generator state does not ({generators})"
-    if kind == "input" and ours and theirs:
-        words = "the batch differs before the model sees it" if name != "target" else "the labels differ"
-        return "data", words + (f"; {generator_words}" if generators else "")
+    if divergence.kind == "input" and left and right:
+        words = "the labels differ" if name == "target" else "the batch differs before the model sees it"
+        return "data", f"{words}; {generator_words}" if generators else words
     if generators:
         return "generator", f"{generator_words}: seed or restore it"
-    if ours is None or theirs is None:
-        return "structure", f"the runs take different paths: only the {'first' if ours else 'second'} has '{name}' here"
-    if (ours["dtype"], ours["shape"]) != (theirs["dtype"], theirs["shape"]):
-        shapes = [f"{row['dtype']}{row['shape']}" for row in (ours, theirs)]
+    if left is None or right is None:
+        return "structure", f"the runs take different paths: only the {'first' if left else 'second'} has '{name}' here"
+    if (left["dtype"], left["shape"]) != (right["dtype"], right["shape"]):
+        shapes = [f"{row['dtype']}{row['shape']}" for row in (left, right)]
         return "structure", f"'{name}' is {shapes[0]} in the first run, and {shapes[1]} in the second"
-    if kind == "activation" and name.endswith(".collective") and "script" not in actual.run.workload:
+    return None
+
+
+def _cause_in_arithmetic(divergence: Divergence, pair: StepPair, expected: Run, actual: Run) -> tuple[Origin, str]:
+    kind, name, workload = divergence.kind, divergence.tensor, actual.workload
+    if kind == "activation" and name.endswith(".collective") and not workload.is_script:
         return "computation", "what every rank sent agrees, but what arrived does not: look at the links"
-    if kind == "gradient" and actual.rank(divergence.rank).get("role") == "server":
+    if kind == "gradient" and actual.rank(divergence.rank).role == "server":
         return "computation", "what the workers sent agrees, but what this server has does not: look at the links"
-    if "script" in actual.run.workload and "input" not in expected.kinds & actual.kinds:
+    if workload.is_script and "input" not in expected.workload.kinds & workload.kinds:
         return "unrecorded", f"'{name}' differs, and the inputs that may explain it were not recorded"
     if kind == "gradient" and "local_gradient" in pair.labels("kind"):
         return "computation", "local gradients agree and reduced ones differ: look at the collective and its links"
-    if (actual.run.workload.get("every") or 1) > 1 or not actual.kinds >= {"input", "activation", "gradient", "weight"}:
+    if workload.every > 1 or not workload.kinds >= {"input", "activation", "gradient", "weight"}:
         return "computation", f"'{name}' is the first recorded tensor that differs; the cause may lie in what was not"
     return "computation", _COMPUTED[kind].format(name=name)
 
 
-def _generators_that_differ(expected: StoredTrace, actual: StoredTrace, divergence: Divergence) -> str:
-    """Those that differ on both sides of the step. One that lies idle explains nothing."""
-    ours, theirs = (
-        read_generators(side.store, side.rank(divergence.rank)["rng"], divergence.step) for side in (expected, actual)
-    )
-    return ", ".join(
-        name
-        for name, one in ours.items()
-        if (other := theirs.get(name))
-        and (one.in_use or other.in_use)
-        and None not in (one.before, other.before)
-        and one.before != other.before
-        and (one.after is None or one.after != other.after)
-    )
+class _GeneratorState(NamedTuple):
+    before: str | None
+    after: str | None
+    is_used: bool
 
 
-def _digest(row: dict[str, Any]) -> Digest:
-    return Digest(row["dtype"], tuple(row["shape"]), row["digest"])
+def _generators_that_differ(expected: Trace, actual: Trace, divergence: Divergence) -> Iterator[str]:
+    """Yield those that differ both before and after the step. One that is never drawn from explains nothing."""
+    left, right = (
+        _states_around(each.generator_states(divergence.rank), divergence.step) for each in (expected, actual)
+    )
+    for name, one in left.items():
+        other = right.get(name)
+        if other is None or None in (one.before, other.before) or not (one.is_used or other.is_used):
+            continue
+        if one.before != other.before and (one.after is None or one.after != other.after):
+            yield name
+
+
+def _states_around(table: pa.Table, step: int) -> dict[str, _GeneratorState]:
+    states = {}
+    for name in table["generator"].unique().to_pylist():
+        own = table.filter(pc.equal(table["generator"], name))
+        steps, digests = own["step"].to_numpy(), own["digest"]
+        earlier, at = np.flatnonzero(steps < step), np.flatnonzero(steps == step)
+        before, after = (digests[int(rows[-1])].as_py() if len(rows) else None for rows in (earlier, at))
+        states[name] = _GeneratorState(before, after, is_used=len(digests.unique()) > 1)
+    return states

@@ -1,4 +1,4 @@
-"""`compare`: whether two runs are the same bits, where they first part, and how the difference spread."""
+"""Compares two runs: whether they have the same bits, where they first differ, and how the difference spread."""
 
 import math
 import os
@@ -7,158 +7,170 @@ from typing import Any
 
 import numpy as np
 
-from trainprint.comparison.alignment import StepPair, StoredTrace, step_pairs
-from trainprint.comparison.first_difference import Divergence, Finding, Origin, describe_first, format_divergence
-from trainprint.store.baselines import changes_between, workload_changes
+from trainprint.comparison.alignment import StepPair, step_pairs
+from trainprint.comparison.first_difference import FirstDifference, Origin, first_difference
+from trainprint.comparison.trace import Trace
+from trainprint.core.places import Divergence
+from trainprint.core.platform import Changes
 from trainprint.store.records import Run
 from trainprint.store.store import Store
+from trainprint.store.traces import StoredTrace
 
 _SPREAD_STEPS_IN_FULL = 64
-# A norm far below the largest of its kind is rounding noise, and is sized against this share of the largest.
+# A norm far below the largest of its kind is rounding noise, and is measured against this share of the largest.
 _NORM_FLOOR = 0.01
 
 
 @dataclass(frozen=True)
 class Spread:
+    """How many of one step's tensors differ."""
+
     step: int
     differing: int
     compared: int
     size: float | None
-    """The largest relative difference of the loss or a norm; None where the step kept neither."""
+    """The largest relative difference of the loss or a norm. It is None where the step kept neither."""
 
 
 @dataclass(frozen=True)
 class Comparison:
     equal: bool
     reason: str
-    changes: dict[str, list[Any]]
-    """Each field of the platform or the workload that differs, as [the first run's, the second's]."""
+    changes: Changes
+    """The fields of the platform and the workload that differ."""
     divergence: Divergence | None = None
     origin: Origin | None = None
     nonfinite: bool = False
     """Either run has NaN or infinity in its loss or weights. Identical NaNs are equal bits."""
     inputs_equal: bool = True
-    """At every step, and the initial weights too."""
+    """The inputs of every step are equal, and so are the initial weights."""
     size: float | None = None
     """The largest relative difference of a loss or a norm, over all steps."""
     spread: list[Spread] = field(default_factory=list)
-    """From the first bad step on, on the rank where it began; thinned out in a long run."""
+    """The steps from the first difference on, for the rank where it began. A long run lists only some."""
     notes: list[str] = field(default_factory=list)
+    first_ranks: list[int] = field(default_factory=list)
+    """The ranks on which the difference began. Damage inside a collective shows on all its ranks at once."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
 
+@dataclass
+class _RankComparison:
+    first: FirstDifference | None = None
+    compared_steps: int = 0
+    inputs_equal: bool = True
+    size: float | None = None
+    spread: list[Spread] = field(default_factory=list)
+
+
 def compare(a: str, b: str, *, store: str | os.PathLike[str] | None = None) -> Comparison:
-    """Compares two stored runs, each given by its id, a prefix of one, `latest` or `NAME@latest`."""
+    """Compare two stored runs, each given by its id, a prefix of one, `latest` or `NAME@latest`."""
     opened = Store(store)
-    return compare_runs(StoredTrace(opened, opened.find_run(a)), StoredTrace(opened, opened.find_run(b)))
+    return compare_stored(opened, opened.find_run(a), opened.find_run(b))
 
 
-def compare_runs(expected: StoredTrace, actual: StoredTrace) -> Comparison:
+def compare_stored(store: Store, expected: Run, actual: Run) -> Comparison:
+    return compare_runs(StoredTrace(store, expected), StoredTrace(store, actual))
+
+
+def compare_runs(expected: Trace, actual: Trace) -> Comparison:
+    """Decide whether two runs are equal. Every verdict takes its answer from here."""
+    expected.verify()
+    actual.verify()
     one, other = expected.run, actual.run
-    for side in (expected, actual):
-        side.store.verify_traces(side.run)
-    facts: dict[str, Any] = {
-        "changes": workload_changes(one.workload, other.workload) | changes_between(one.platform, other.platform),
-        "nonfinite": one.nonfinite or other.nonfinite,
-        "notes": list(dict.fromkeys([*one.notes, *other.notes])),
-    }
-    if facts["nonfinite"]:
-        facts["notes"].append("There is NaN or infinity in the loss or the weights.")
-    if one.fingerprint is not None and one.fingerprint == other.fingerprint:
-        shortfall = _shortfall(one, other)
-        return Comparison(shortfall is None, shortfall or "Every digest is equal.", **facts)
+    changes = one.workload.changes_to(other.workload) | one.platform.changes_to(other.platform)
+    nonfinite = one.nonfinite or other.nonfinite
+    notes = list(dict.fromkeys([*one.notes, *other.notes]))
+    if nonfinite:
+        notes.append("There is NaN or infinity in the loss or the weights.")
+    unequal = Comparison(False, "", changes, nonfinite=nonfinite, notes=notes)
 
-    ranks = sorted({entry["rank"] for entry in one.ranks} & {entry["rank"] for entry in other.ranks})
-    walks = [_Walk(expected, actual, rank) for rank in ranks]
-    if diverged := [walk for walk in walks if walk.finding]:
-        origin = min(diverged, key=lambda walk: walk.finding.order if walk.finding else ())
-        assert origin.finding is not None
-        # Damage inside a collective shows on all its ranks at once, and no one host can be blamed for it.
-        tied = [
-            walk.finding for walk in diverged if walk.finding and walk.finding.order[:3] == origin.finding.order[:3]
-        ]
-        if len(hosts := dict.fromkeys(str(finding.divergence.host) for finding in tied)) > 1:
-            origin.finding = replace(
-                origin.finding, divergence=replace(origin.finding.divergence, host=",".join(hosts))
-            )
-            facts["notes"].append(f"It began on {len(hosts)} hosts at once, so it is not known which is at fault.")
-        place = format_divergence(origin.finding.divergence, with_rank=(other.workload.get("ranks") or 1) > 1)
-        return Comparison(
-            equal=False,
-            reason=f"First difference at {place}: {origin.finding.words}.",
-            divergence=origin.finding.divergence,
-            origin=origin.finding.origin,
-            inputs_equal=all(walk.inputs_equal for walk in walks),
-            size=max((walk.size for walk in walks if walk.size is not None), default=None),
-            spread=origin.spread,
-            **facts,
-        )
+    numbers = sorted({rank.rank for rank in one.ranks} & {rank.rank for rank in other.ranks})
+    ranks = [_compare_rank(expected, actual, number) for number in numbers]
+    if any(rank.first for rank in ranks):
+        return _with_difference(unequal, ranks, other)
     if shortfall := _shortfall(one, other):
-        return Comparison(False, shortfall, **facts)
-    if not walks or not all(walk.compared_steps for walk in walks):
-        return Comparison(False, "The runs recorded no step in common, so nothing was compared.", **facts)
-    first = max(one.first_step, other.first_step)
-    return Comparison(True, f"Every digest that both recorded is equal, from step {first} to {one.last_step}.", **facts)
+        return replace(unequal, reason=shortfall)
+    if not (one.fingerprint and ranks and all(rank.compared_steps for rank in ranks)):
+        return replace(unequal, reason="The runs recorded no step in common, so nothing was compared.")
+    if one.fingerprint == other.fingerprint:
+        return replace(unequal, equal=True, reason="Every digest is equal.")
+    steps = f"from step {max(one.first_step, other.first_step)} to {one.last_step}"
+    return replace(unequal, equal=True, reason=f"Every digest that both recorded is equal, {steps}.")
+
+
+def _with_difference(comparison: Comparison, ranks: list[_RankComparison], actual: Run) -> Comparison:
+    diverged = [(rank.first, rank.spread) for rank in ranks if rank.first]
+    earliest, spread = min(diverged, key=lambda pair: pair[0].moment)
+    tied = [first.divergence for first, _ in diverged if first.moment == earliest.moment]
+    notes = list(comparison.notes)
+    if len(hosts := dict.fromkeys(str(each.host) for each in tied)) > 1:
+        notes.append(f"It began on {' and '.join(hosts)} at once, so it is not known which is at fault.")
+    place = earliest.divergence.describe(with_rank=actual.workload.ranks > 1)
+    return replace(
+        comparison,
+        reason=f"First difference at {place}: {earliest.explanation}.",
+        divergence=earliest.divergence,
+        origin=earliest.origin,
+        inputs_equal=all(rank.inputs_equal for rank in ranks),
+        size=max((rank.size for rank in ranks if rank.size is not None), default=None),
+        spread=spread,
+        notes=notes,
+        first_ranks=[each.rank for each in tied],
+    )
 
 
 def _shortfall(one: Run, other: Run) -> str | None:
-    """Why runs that agree as far as they go are still not equal."""
+    """Say why runs that agree as far as they go are still not equal."""
     for run in (one, other):
         if not run.complete:
             return f"No digest differs, but run {run.run} is {run.status} after step {run.last_step}: {run.error}."
     if one.last_step != other.last_step:
         return f"No digest differs, but one run ends at step {one.last_step} and the other at {other.last_step}."
-    ranks = [[entry["rank"] for entry in run.ranks] for run in (one, other)]
+    ranks = [[rank.rank for rank in run.ranks] for run in (one, other)]
     return None if ranks[0] == ranks[1] else f"One run has ranks {ranks[0]}, and the other {ranks[1]}."
 
 
-class _Walk:
-    """One rank's two traces, from start to end."""
-
-    def __init__(self, expected: StoredTrace, actual: StoredTrace, rank: int) -> None:
-        self.finding: Finding | None = None
-        self.inputs_equal = True
-        self.size: float | None = None
-        self.spread: list[Spread] = []
-        self.compared_steps = 0
-        self._runs = (expected.run, actual.run)
-        self._first_step = max(run.first_step for run in self._runs)
-        if expected.rank(rank)["fingerprint"] == actual.rank(rank)["fingerprint"]:
-            self.compared_steps = actual.run.last_step - self._first_step + 1
-            return
-        for pair in step_pairs(expected, actual, rank):
-            self.compared_steps += pair.step >= self._first_step
-            if self.finding is None and not pair.expected.equals(pair.actual) and pair.differs.any():
-                self.finding = describe_first(pair, expected, actual, rank)
-            if self.finding:
-                self._follow(pair, pair.step - self.finding.divergence.step)
-
-    def _follow(self, pair: StepPair, steps_since: int) -> None:
+def _compare_rank(expected: Trace, actual: Trace, rank: int) -> _RankComparison:
+    first_step, last_step = max(expected.run.first_step, actual.run.first_step), actual.run.last_step
+    if expected.run.rank(rank).fingerprint == actual.run.rank(rank).fingerprint:
+        return _RankComparison(compared_steps=last_step - first_step + 1)
+    result = _RankComparison()
+    stride = max(1, last_step // _SPREAD_STEPS_IN_FULL)
+    for pair in step_pairs(expected, actual, rank):
+        if pair.step >= first_step:
+            result.compared_steps += 1
+        if result.first is None:
+            if pair.expected.equals(pair.actual) or not pair.differs.any():
+                continue
+            result.first = first_difference(pair, expected, actual, rank)
         kinds = pair.labels("kind")
-        if pair.differs[(kinds == "input") | (pair.step < self._first_step)].any():
-            self.inputs_equal = False
-        size = max([*self._loss_difference(pair.step), *_norm_differences(pair, kinds)], default=None)
-        if size is not None:
-            self.size = max(size, self.size or 0)
-        stride = max(1, self._runs[1].last_step // _SPREAD_STEPS_IN_FULL)
-        if steps_since < _SPREAD_STEPS_IN_FULL or pair.step % stride == 0 or pair.step == self._runs[1].last_step:
-            self.spread.append(Spread(pair.step, int(pair.differs.sum()), len(kinds), size))
+        if pair.differs[(kinds == "input") | (pair.step < first_step)].any():
+            result.inputs_equal = False
+        sizes = [*_loss_difference(expected.run, actual.run, pair.step), *_norm_differences(pair, kinds)]
+        if sizes:
+            result.size = max([*sizes, result.size or 0])
+        is_early = pair.step - result.first.divergence.step < _SPREAD_STEPS_IN_FULL
+        if is_early or pair.step % stride == 0 or pair.step == last_step:
+            result.spread.append(Spread(pair.step, int(pair.differs.sum()), len(kinds), max(sizes, default=None)))
+    return result
 
-    def _loss_difference(self, step: int) -> list[float]:
-        if not all(run.first_step <= step <= run.last_step for run in self._runs):
-            return []
-        ours, theirs = (run.losses[step - run.first_step] for run in self._runs)
-        return [] if ours is None or theirs is None else [_largest_relative(np.array([ours]), np.array([theirs]))]
+
+def _loss_difference(expected: Run, actual: Run, step: int) -> list[float]:
+    if not all(run.first_step <= step <= run.last_step for run in (expected, actual)):
+        return []
+    left, right = (run.losses[step - run.first_step] for run in (expected, actual))
+    return [] if left is None or right is None else [_largest_relative(np.array([left]), np.array([right]))]
 
 
 def _norm_differences(pair: StepPair, kinds: np.ndarray) -> list[float]:
     if pair.actual["norm"].null_count == len(pair.actual):
         return []
-    ours, theirs, kept = pair.norms()
+    left, right, kept = pair.norms()
     of_kinds = [kept & (kinds == kind) for kind in set(kinds[kept])]
-    return [_largest_relative(ours[rows], theirs[rows]) for rows in of_kinds]
+    return [_largest_relative(left[rows], right[rows]) for rows in of_kinds]
 
 
 def _largest_relative(expected: np.ndarray, actual: np.ndarray) -> float:

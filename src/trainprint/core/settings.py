@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from trainprint.core.durations import seconds_in
 from trainprint.core.engine_settings import EngineSettings
+from trainprint.core.workload_spec import WorkloadSpec
 
 Count = Annotated[int, Field(ge=1, le=10**9, strict=True)]
 Position = Annotated[int, Field(ge=0, le=2**62, strict=True)]
@@ -175,29 +176,27 @@ class Settings(Section):
             workload |= workload.pop("options")
         return values
 
-    def identity(self) -> dict[str, Any]:
-        """The workload: what decides the bits by design."""
-        common = {
-            "seed": self.seed,
-            "steps": self.steps,
-            "determinism": self.determinism,
-            "threads": self.threads,
-            "ranks": self.engine.ranks,
-            "first_step": self.first_step,
-            "check_frequency": self.check_frequency,
-            "every": self.every,
-            "kinds": None if self.kinds is None else sorted(set(self.kinds)),
-        }
-        if self.workload is None:
-            return {"script": self.name, **common}
-        return {
-            "model": self.workload.name,
-            "revision": self.workload.revision,
-            **{f"workload.{name}": value for name, value in self.workload.options.items()},
-            "action": self.action,
-            "precision": self.precision,
-            "epochs": self.epochs,
-            "batch_size": self.batch_size,
-            **self.engine.identity(),
-            **common,
-        }
+    def identity(self) -> WorkloadSpec:
+        """Return the settings that are meant to decide the bits."""
+        subject: dict[str, Any] = {"script": self.name}
+        if self.workload:
+            subject = {
+                "model": self.workload.name,
+                "revision": self.workload.revision,
+                **{f"workload.{name}": value for name, value in self.workload.options.items()},
+                "action": self.action,
+                "precision": self.precision,
+                "epochs": self.epochs,
+                "batch_size": self.batch_size,
+                **self.engine.identity(),
+            }
+        return WorkloadSpec.describe(
+            subject | {"seed": self.seed, "steps": self.steps},
+            determinism=self.determinism,
+            threads=self.threads,
+            ranks=self.engine.ranks,
+            first_step=self.first_step,
+            check_frequency=self.check_frequency,
+            every=self.every,
+            kinds=self.kinds,
+        )

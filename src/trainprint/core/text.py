@@ -30,3 +30,11 @@ def escape_markdown(text: str) -> str:
 def printable(text: str) -> str:
     """Replace line breaks, control codes and broken characters with their escape sequences."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}..."

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from trainprint.comparison.alignment import StoredTrace
-from trainprint.comparison.first_difference import Divergence
-from trainprint.comparison.runs import Comparison, compare_runs
+from trainprint.comparison.runs import Comparison, compare_stored
+from trainprint.core.places import Divergence
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
 from trainprint.diagnosis.repeat import train_and_store
@@ -153,7 +152,7 @@ class Auditor:
                 value, tried = unusable[0]
                 reason = f"With {variant.setting}={value}: {tried.failure or 'the training does not repeat'}."
             else:
-                comparison = compare_runs(*(StoredTrace(self._scratch, each.runs[0]) for each in (trials[0], trial)))
+                comparison = compare_stored(self._scratch, trials[0].runs[0], trial.runs[0])
                 moves, reason, divergence = not comparison.equal, comparison.reason, comparison.divergence
             variations.append(Variation(variant.setting, variant.value, variants[0].value, moves, reason, divergence))
         return variations
@@ -171,7 +170,7 @@ class Auditor:
                 runs.append(train_and_store(execution, label, data_from=self._store, into=store))
             if not runs[-1].complete:
                 break
-            comparison = compare_runs(StoredTrace(store, runs[0]), StoredTrace(store, runs[-1]))
+            comparison = compare_stored(store, runs[0], runs[-1])
             if not comparison.equal:
                 return _Trial(runs, comparison)
         return _Trial(runs)

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainprint.comparison.alignment import StoredTrace
-from trainprint.comparison.first_difference import Divergence, format_divergence
-from trainprint.comparison.runs import compare_runs
+from trainprint.comparison.runs import compare_stored
 from trainprint.core.errors import EvidenceError, UsageError
+from trainprint.core.places import Divergence
 from trainprint.diagnosis.replay import Operators, Replay, Replayer
 from trainprint.diagnosis.ulps import Distance, distance
 from trainprint.store.baselines import Baselines
@@ -64,7 +63,7 @@ def default_counterpart(store: Store, run: Run) -> Run:
     equal = None
     for run_id in reversed(store.ids("runs")):
         other = store.run(run_id)
-        if other.run != run.run and other.workload == run.workload and other.fingerprint:
+        if other.run != run.run and other.workload.key == run.workload.key and other.fingerprint:
             if other.fingerprint != run.fingerprint:
                 return other
             equal = equal or other
@@ -74,7 +73,7 @@ def default_counterpart(store: Store, run: Run) -> Run:
 
 
 def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explanation:
-    comparison = compare_runs(StoredTrace(replayer.store, against), StoredTrace(replayer.store, run))
+    comparison = compare_stored(replayer.store, against, run)
     result = Explanation(comparison.reason, run.run, against.run, comparison.divergence)
     if comparison.divergence is None:
         return replace(result, found=comparison.equal, reason=f"There is nothing to explain. {comparison.reason}")
@@ -84,7 +83,7 @@ def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explana
     saved = replayer.saved_step(against, step)
     theirs = None if saved else replayer.replay(against, step)
     reference = (theirs.operators if theirs else saved or {}).get(rank, [])
-    for _ in range(_TRIES if run.workload.get("determinism") == "off" else 1):
+    for _ in range(_TRIES if not run.workload.is_strict else 1):
         ours = replayer.replay(run, step, sample=bool(saved))
         if suspect := _first_suspect(ours.operators.get(rank, []), reference):
             break
@@ -184,7 +183,7 @@ def _format_size(difference: Distance | None) -> str:
 def _stray_note(run: Run, replay: Replay | None, step: int) -> str | None:
     if replay is None or replay.strays_at is None:
         return None
-    place = format_divergence(replay.strays_at)
+    place = replay.strays_at.describe()
     if replay.strays_at.step < step:
         return f"The replay of {run.run} strays from its trace before the bad step, at {place}."
     return f"The replay of {run.run} does not repeat its trace, from {place}."
@@ -199,9 +198,9 @@ def _no_suspect(divergence: Divergence, against: Run, ours: Replay, theirs: Repl
     if ours.strays_at:
         return (
             f"The fault did not come back: in the replay, every operator of step {divergence.step} agrees. It was at "
-            f"{format_divergence(divergence)}. One that fires now and then needs a soak: trainprint run duration=30m"
+            f"{divergence.describe()}. One that fires now and then needs a soak: trainprint run duration=30m"
         )
     return (
         f"Every operator of step {divergence.step} agrees, and the difference is still there, at "
-        f"{format_divergence(divergence)}. It arose outside them: in memory, in a collective, or in an evaluation."
+        f"{divergence.describe()}. It arose outside them: in memory, in a collective, or in an evaluation."
     )

@@ -8,11 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from trainprint.comparison.alignment import StoredTrace
-from trainprint.comparison.first_difference import Divergence, format_divergence
 from trainprint.comparison.runs import compare_runs
 from trainprint.core.engine_settings import for_replay
 from trainprint.core.errors import EvidenceError, UsageError
+from trainprint.core.places import Divergence
 from trainprint.core.plan import NUMERIC_VARIABLES
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
@@ -21,6 +20,7 @@ from trainprint.launch.execution import Execution
 from trainprint.store import parquet
 from trainprint.store.records import Run
 from trainprint.store.store import Store
+from trainprint.store.traces import StoredTrace
 
 Operators = list[dict[str, Any]]
 
@@ -70,7 +70,7 @@ class Replayer:
         replay = self.replay(run, step, sample=True)
         if replay.strays_at:
             raise EvidenceError(
-                f"the replay strays from run {run.run} at {format_divergence(replay.strays_at)}, so it cannot stand "
+                f"the replay strays from run {run.run} at {replay.strays_at.describe()}, so it cannot stand "
                 "for that run. Trace the step on the machine and software that made it."
             )
         rows = [

@@ -8,8 +8,11 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 
 from trainprint.core.errors import DamagedFileError, DeviceUnusableError, UsageError
+from trainprint.core.places import Device
+from trainprint.core.platform import Platform
 from trainprint.core.settings import Settings
-from trainprint.store.records import Run, key_of, new_id
+from trainprint.core.workload_spec import key_of
+from trainprint.store.records import Run, new_id
 from trainprint.store.store import Store
 
 _QUERY_SECONDS = 60
@@ -61,11 +64,8 @@ def record_if_device_unavailable(store: Store, settings: Settings) -> Run | None
             status="unavailable",
             error=str(error),
             workload=settings.identity(),
-            platform={},
-            fingerprint=None,
-            last_step=0,
-            ranks=[],
-            device={"name": settings.device} if ":" in settings.device else {},
+            platform=Platform(),
+            device=Device(settings.device if ":" in settings.device else None),
         )
         store.add_run(run)
         return run

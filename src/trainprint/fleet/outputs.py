@@ -1,4 +1,4 @@
-"""A judgement as a summary, JSON, JUnit XML, Prometheus text, and the list of nodes to drain."""
+"""Writes a fleet's judgement as a summary, JSON, JUnit XML, Prometheus text, and the list of nodes to drain."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -6,25 +6,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree import ElementTree
 
-from trainprint.core.text import printable
+from trainprint.core.places import Device
+from trainprint.core.text import counted, printable, shortened
+from trainprint.core.verdict import Next, Verdict, worst
 from trainprint.fleet.hostlist import fold
 from trainprint.store.records import Check
-from trainprint.verdicts.advice import headline
-from trainprint.verdicts.rules import VERDICTS, worst
 
 _MAX_LIST_LENGTH = 200
 
 
 @dataclass(frozen=True)
-class Finding:
-    """All the rows that say the same."""
+class RowGroup:
+    """All the rows of a judgement that say the same thing."""
 
     example: Check
     nodes: list[str]
 
     @property
     def subject(self) -> str:
-        device = self.example.device.get("name")
+        device = self.example.device.name
         names = fold(self.nodes) or "(the store)"
         return f"{names} ({device})" if device not in (None, "cpu") and self.example.exit_code else names
 
@@ -33,47 +33,41 @@ class Finding:
         return " ".join([self.example.reason, *self.example.notes])
 
 
-def findings(checks: Sequence[Check]) -> list[Finding]:
-    alike: dict[tuple[Any, ...], Finding] = {}
+def group_alike(checks: Sequence[Check]) -> list[RowGroup]:
+    alike: dict[tuple[Any, ...], RowGroup] = {}
     for check in checks:
-        device = check.device.get("name") if check.exit_code and check.verdict != "drift" else None
-        example = check if device or not check.exit_code else replace(check, device={})
-        key = (headline(check), check.name, check.reason, device, *check.notes)
-        alike.setdefault(key, Finding(example, [])).nodes.append(check.node)
+        device = check.device.name if check.exit_code and check.verdict is not Verdict.DRIFT else None
+        example = check if device or not check.exit_code else replace(check, device=Device())
+        key = (check.headline, check.name, check.reason, device, *check.notes)
+        alike.setdefault(key, RowGroup(example, [])).nodes.append(check.node)
     return list(alike.values())
 
 
-def fleet_verdict(checks: Sequence[Check]) -> str:
-    """A drift that is allowed must not hide what is not."""
-    return worst(check.verdict for check in [each for each in checks if each.exit_code] or checks)
-
-
-def fleet_exit_code(checks: Sequence[Check]) -> int:
-    return min((check.exit_code for check in checks), key=(1, 3, 0).index, default=3)
-
-
 def to_drain(checks: Sequence[Check]) -> list[str]:
-    return sorted({check.node for check in checks if check.next == "drain"})
+    return sorted({check.node for check in checks if check.next is Next.DRAIN})
 
 
 def summary(checks: Sequence[Check]) -> str:
-    """Each node counts once, under its worst verdict."""
+    """Count each node once, under its worst verdict, and name those to drain."""
     counts = Counter(_worst_by_node(checks).values())
-    parts = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICTS if counts[verdict])
-    drain = fold(to_drain(checks))
-    drain = drain and f" Drain {drain[:_MAX_LIST_LENGTH]}{'...' * (len(drain) > _MAX_LIST_LENGTH)}."
-    return f"{counts.total():,} node{'s' * (counts.total() != 1)}{parts and ': '}{parts}.{drain}"
+    words = counted(counts.total(), "node")
+    if counts:
+        words += ": " + ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
+    drain = shortened(fold(to_drain(checks)), _MAX_LIST_LENGTH)
+    return f"{words}. Drain {drain}." if drain else f"{words}."
 
 
 def overview(checks: Sequence[Check]) -> dict[str, Any]:
-    first = next((check for check in checks if check.exit_code), None)
+    lead, reason = worst(checks), summary(checks)
+    if lead.exit_code:
+        reason += f" {lead.node}: {lead.reason}" if lead.node else f" {lead.reason}"
     return {
-        "verdict": fleet_verdict(checks),
-        "exit_code": fleet_exit_code(checks),
-        "reason": summary(checks) + (f" {first.node}{first.node and ': '}{first.reason}" if first else ""),
-        "check": checks[0].check,
+        "verdict": lead.verdict,
+        "exit_code": lead.exit_code,
+        "reason": reason,
+        "check": lead.check,
         "drain": to_drain(checks),
-        "report": checks[0].report,
+        "report": lead.report,
     }
 
 
@@ -93,7 +87,7 @@ def as_junit(checks: Sequence[Check]) -> str:
         root, "testsuite", totals, name="trainprint", timestamp=checks[0].checked.isoformat()
     )
     for check in checks:
-        name = " ".join(filter(None, (check.node or "store", check.device.get("name"))))
+        name = " ".join(filter(None, (check.node or "store", check.device.name)))
         case = ElementTree.SubElement(
             suite, "testcase", name=printable(name), classname=printable(check.name or "fleet")
         )
@@ -105,25 +99,24 @@ def as_junit(checks: Sequence[Check]) -> str:
 
 
 def as_prometheus(checks: Sequence[Check]) -> str:
-    by_node, drain = _worst_by_node(checks), set(to_drain(checks))
-    gauges: dict[tuple[str, str], list[tuple[dict[str, str], float]]] = {
-        ("fleet_exit_code", "0 pass, 1 fail, 3 no verdict."): [({}, fleet_exit_code(checks))],
-        ("fleet_checked_timestamp_seconds", "When the fleet was judged."): [({}, int(checks[0].checked.timestamp()))],
-        ("fleet_nodes", "Nodes, by their worst verdict."): [
-            ({"verdict": verdict}, list(by_node.values()).count(verdict)) for verdict in VERDICTS
-        ],
-        ("node_verdict", "1 for the node's worst verdict."): [
-            ({"node": node, "verdict": verdict}, 1) for node, verdict in by_node.items()
-        ],
-        ("node_drain", "1 if the node should be drained."): [({"node": node}, int(node in drain)) for node in by_node],
-    }
-    lines = []
-    for (name, meaning), samples in gauges.items():
-        lines += [f"# HELP trainprint_{name} {meaning}", f"# TYPE trainprint_{name} gauge"]
-        for labels, value in samples:
-            inside = ",".join(f'{label}="{_label(text)}"' for label, text in labels.items())
-            lines.append(f"trainprint_{name}{inside and f'{{{inside}}}'} {value}")
-    return "\n".join(lines) + "\n"
+    from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+    registry, by_node, drain = CollectorRegistry(), _worst_by_node(checks), set(to_drain(checks))
+
+    def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(name, meaning, labels, namespace="trainprint", registry=registry)
+
+    gauge("fleet_exit_code", "0 pass, 1 fail, 3 no verdict.").set(worst(checks).exit_code)
+    gauge("fleet_checked_timestamp_seconds", "When the fleet was judged.").set(int(checks[0].checked.timestamp()))
+    nodes, counts = gauge("fleet_nodes", "Nodes, by their worst verdict.", "verdict"), Counter(by_node.values())
+    for verdict in Verdict:
+        nodes.labels(verdict).set(counts[verdict])
+    node_verdict = gauge("node_verdict", "1 for the node's worst verdict.", "node", "verdict")
+    node_drain = gauge("node_drain", "1 if the node should be drained.", "node")
+    for node, verdict in by_node.items():
+        node_verdict.labels(printable(node), verdict).set(1)
+        node_drain.labels(printable(node)).set(node in drain)
+    return generate_latest(registry).decode()
 
 
 FORMATS: dict[str, Callable[[Sequence[Check]], str]] = {
@@ -133,13 +126,9 @@ FORMATS: dict[str, Callable[[Sequence[Check]], str]] = {
 }
 
 
-def _worst_by_node(checks: Sequence[Check]) -> dict[str, str]:
+def _worst_by_node(checks: Sequence[Check]) -> dict[str, Verdict]:
     rows = defaultdict(list)
     for check in checks:
         if check.node:
             rows[check.node].append(check)
-    return {node: fleet_verdict(own) for node, own in rows.items()}
-
-
-def _label(text: str) -> str:
-    return printable(text).replace("\\", "\\\\").replace('"', '\\"')
+    return {node: worst(own).verdict for node, own in rows.items()}

@@ -1,4 +1,4 @@
-"""From the spools that a job's processes left to a run, with its traces stored."""
+"""Builds a run from what the processes of a job recorded."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,16 @@ from typing import Any, cast
 
 from trainprint.comparison.replicas import find_split
 from trainprint.core.engine_settings import EngineSettings
-from trainprint.ingest.traces import write_trace
+from trainprint.core.places import Device, Rank
+from trainprint.core.platform import Platform
+from trainprint.core.workload_spec import WorkloadSpec
+from trainprint.ingest.traces import RankResult, write_trace
 from trainprint.metrics.summary import summarize_times
-from trainprint.recorder.spool import Summary, read_blocks, read_summaries
+from trainprint.recorder.sink import Summary
+from trainprint.recorder.spool import read_blocks, read_summaries
 from trainprint.store.records import Run, Status
 from trainprint.store.store import Store
-from trainprint.store.traces import run_fingerprint
+from trainprint.store.traces import StoredTrace, run_fingerprint
 
 _NO_STEP = (
     "no optimizer step was seen. If this is a script, it must call a torch optimizer's step() outside compiled code, "
@@ -22,40 +26,46 @@ _NO_STEP = (
 
 
 def ingest_run(store: Store, folder: Path, draft: Run, *, warmup: int, engine: EngineSettings | None = None) -> Run:
-    """Completes `draft`, whose status says how the processes ended. The caller stores the run."""
-    processes = _trainers(read_summaries(folder))
-    summaries = [summary for summary, _ in processes]
-    if not processes:
+    """Store the traces of the spools in `folder`, and return their run, which the caller then stores.
+
+    The status of `draft` says how the processes ended, as seen from outside.
+    """
+    results = [write_trace(store, summary, spool, draft.run) for summary, spool in _trainers(read_summaries(folder))]
+    run = complete_run(draft, results, warmup=warmup, engine=engine)
+    replicas = [each.summary for each in results if engine and each.summary.rank < engine.trainers]
+    if engine is None or len(replicas) < 2 or not engine.replicated_kinds:
+        return run
+    split = find_split(StoredTrace(store, run), [each.rank for each in replicas], engine.replicated_kinds)
+    return replace(run, replica_split=split and replace(split, unlike=_unlike(replicas)))
+
+
+def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: EngineSettings | None = None) -> Run:
+    """Fill in `draft` from what each process recorded."""
+    if not results:
         return replace(draft, status="incomplete", error=_NO_STEP) if draft.complete else draft
-    traces = [write_trace(store, summary, spool, draft.run) for summary, spool in processes]
+    summaries = [each.summary for each in results]
     lead = summaries[0]
-    steps = min(len(trace.step_times_ms) for trace in traces)
+    steps = min(len(each.step_times_ms) for each in results)
+    ranks = [_with_place(each, engine) for each in results]
     status, error = _outcome(draft, summaries, steps)
-    ranks = [trace.entry for trace in traces]
-    for entry, summary in zip(ranks, summaries, strict=True) if lead.world_size > 1 else ():
-        entry["device"] = summary.device
-        if engine and engine.servers and summary.rank >= engine.trainers:
-            entry["role"] = "server"
-    losses = [_mean(of_ranks) for of_ranks in zip(*(trace.losses for trace in traces), strict=False)]
-    # A server's step is mostly waiting, also for the workers' evaluation.
-    timed = [trace.step_times_ms[:steps] for trace in traces if "role" not in trace.entry]
-    times = [max(of_ranks) for of_ranks in zip(*timed, strict=True)]
-    if not any(rank["tensors"] for rank in ranks) and status == "complete":
+    if status == "complete" and not any(rank.tensors for rank in ranks):
         status, error = "incomplete", "no tensor was recorded"
-    seen = [summary.rank for summary in summaries]
-    workload = draft.workload | {
-        "ranks": lead.world_size,
-        "recorded_ranks": seen if status == "complete" and len(seen) < lead.world_size else None,
-        "first_step": lead.first_step,
-    }
+    losses = [_mean(of_ranks) for of_ranks in zip(*(each.losses for each in results), strict=False)]
+    # A server's step is mostly waiting, also for the workers' evaluation.
+    timed = [each.step_times_ms[:steps] for each, rank in zip(results, ranks, strict=True) if rank.role is None]
+    times = [max(of_ranks) for of_ranks in zip(*timed, strict=True)]
+    seen = [rank.rank for rank in ranks]
+    recorded_ranks = seen if status == "complete" and len(seen) < lead.world_size else None
+    other_ranks = {"other_ranks": _unlike(summaries)} if lead.world_size > 1 else {}
     return replace(
         draft,
         status=status,
         error=error,
-        workload=workload,
-        platform=lead.platform | ({"other_ranks": _unlike(summaries)} if lead.world_size > 1 else {}) | draft.platform,
-        replica_split=_replica_split(store, engine, ranks, summaries, lead.first_step + steps - 1),
-        device=lead.device,
+        workload=WorkloadSpec(
+            draft.workload, ranks=lead.world_size, recorded_ranks=recorded_ranks, first_step=lead.first_step
+        ),
+        platform=Platform(lead.platform | other_ranks | draft.platform),
+        device=Device.from_json(lead.device),
         fingerprint=run_fingerprint(ranks),
         first_step=lead.first_step,
         last_step=lead.first_step + steps - 1,
@@ -64,14 +74,22 @@ def ingest_run(store: Store, folder: Path, draft: Run, *, warmup: int, engine: E
         step_times_ms=times,
         metrics=_metrics(draft, summaries, losses, times[warmup:] or times),
         epochs=lead.epochs,
-        nonfinite=any(trace.nonfinite_weights for trace in traces)
+        nonfinite=any(each.nonfinite_weights for each in results)
         or any(loss is not None and not math.isfinite(loss) for loss in losses),
         notes=list(dict.fromkeys(note for summary in summaries for note in summary.notes)),
     )
 
 
+def _with_place(result: RankResult, engine: EngineSettings | None) -> Rank:
+    """Add the rank's own device and role, where there are several ranks."""
+    if result.summary.world_size == 1:
+        return result.rank
+    is_server = engine is not None and bool(engine.servers) and result.rank.rank >= engine.trainers
+    return replace(result.rank, device=Device.from_json(result.summary.device), role="server" if is_server else None)
+
+
 def _unlike(summaries: list[Summary]) -> str | None:
-    """How the platforms of the other ranks differ from the first's."""
+    """Say how the platforms of the other ranks differ from the first's."""
     lead = summaries[0].platform
     differences = [
         f"rank {summary.rank} has {name}={value}"
@@ -82,27 +100,15 @@ def _unlike(summaries: list[Summary]) -> str | None:
     return "; ".join(differences) or None
 
 
-def _replica_split(
-    store: Store, engine: EngineSettings | None, ranks: list[dict[str, Any]], summaries: list[Summary], last_step: int
-) -> dict[str, Any] | None:
-    if engine is None:
-        return None
-    replicas = [entry for entry in ranks if entry["rank"] < engine.trainers]
-    if len(replicas) < 2 or not engine.replicated_kinds:
-        return None
-    split = find_split(store, replicas, engine.replicated_kinds, last_step)
-    return split and split | {"unlike": _unlike(summaries[: len(replicas)])}
-
-
 def _trainers(processes: list[tuple[Summary, Path]]) -> list[tuple[Summary, Path]]:
-    """Leaves out a helper process that only called a model, where another of its rank trained."""
+    """Leave out a process that only called a model, if another process of its rank trained."""
     stepped = {spool for _, spool in processes if any("time_ms" in block for block in read_blocks(spool))}
     trained_ranks = {summary.rank for summary, spool in processes if spool in stepped}
     return [(summary, spool) for summary, spool in processes if spool in stepped or summary.rank not in trained_ranks]
 
 
 def _outcome(draft: Run, summaries: list[Summary], steps: int) -> tuple[Status, str | None]:
-    """Complete only if every expected rank is there once, took steps, and ended in order."""
+    """Return the status and the error. A complete run has every rank once, and each took steps and ended in order."""
     lead = summaries[0]
     if draft.status == "timed_out":
         return draft.status, draft.error

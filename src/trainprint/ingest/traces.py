@@ -3,18 +3,19 @@
 import hashlib
 import tempfile
 from array import array
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from trainprint.core.places import Rank
 from trainprint.digests.value import DIGEST_BYTES
-from trainprint.recorder.spool import Summary, read_blocks
+from trainprint.recorder.sink import Summary
+from trainprint.recorder.spool import read_blocks
 from trainprint.store import parquet
-from trainprint.store.records import new_id
 from trainprint.store.store import Store, hashed_path
 from trainprint.store.traces import (
     KEY_HASH_BYTES,
@@ -27,22 +28,25 @@ from trainprint.store.traces import (
     trace_name,
 )
 
+TableWriter = Callable[[pa.Table], object]
+
 _ROWS_PER_GROUP = 1 << 15
 _STEPS_PER_GROUP = 1 << 11
 
 
-@dataclass
+@dataclass(frozen=True)
 class RankResult:
-    entry: dict[str, Any] = field(default_factory=dict)
-    """This rank's item of `Run.ranks`."""
-    losses: list[float | None] = field(default_factory=list)
-    step_times_ms: "array[float]" = field(default_factory=lambda: array("d"))
-    nonfinite_weights: bool = False
+    """What a run keeps of one process, beside its trace."""
+
+    summary: Summary
+    rank: Rank
+    losses: list[float | None]
+    step_times_ms: "array[float]"
+    nonfinite_weights: bool
 
 
-def write_trace(store: Store, summary: Summary, spool: Path, run_id: str | None = None) -> RankResult:
-    """Turns one process's spool into its trace and rng files, in bounded memory."""
-    sealer = TraceBuilder(summary)
+def write_trace(store: Store, summary: Summary, spool: Path, run_id: str) -> RankResult:
+    """Turn one process's spool into its trace and rng files in the store, in bounded memory."""
     with tempfile.TemporaryDirectory(dir=spool.parent) as folder:
         trace_file, rng_file = Path(folder, "trace"), Path(folder, "rng")
         with (
@@ -51,21 +55,20 @@ def write_trace(store: Store, summary: Summary, spool: Path, run_id: str | None 
             parquet.table_writer(trace_out, TRACE_SCHEMA) as traces,
             parquet.table_writer(rng_out, RNG_SCHEMA) as generators,
         ):
-            for block in read_blocks(spool):
-                if sealer.take(block):
-                    sealer.flush(traces, generators)
-            sealer.flush(traces, generators)
-        sealed = sealer.finish()
-        owner = run_id or new_id()
-        store.add_shared(hashed_path("traces", sealed.entry["trace"]), trace_file, owner)
-        store.add_shared(hashed_path("rng", sealed.entry["rng"]), rng_file, owner)
-    return sealed
+            result = TraceBuilder(summary, traces.write_table, generators.write_table).build(read_blocks(spool))
+        store.add_shared(hashed_path("traces", result.rank.trace), trace_file, run_id)
+        store.add_shared(hashed_path("rng", result.rank.rng), rng_file, run_id)
+    return result
 
 
 class TraceBuilder:
-    def __init__(self, summary: Summary) -> None:
-        self._summary = summary
-        self._sealed = RankResult()
+    """Hashes one process's blocks, and hands on their rows one row group at a time."""
+
+    def __init__(self, summary: Summary, write_rows: TableWriter, write_generators: TableWriter) -> None:
+        self._summary, self._write_rows, self._write_generators = summary, write_rows, write_generators
+        self._losses: list[float | None] = []
+        self._step_times_ms = array("d")
+        self._nonfinite_weights = summary.nonfinite_weights
         self._keys: list[list[Any]] = []
         self._key_hashes = bytearray()
         self._final_sizes = {(key, bytes.fromhex(digest)): size for key, digest, *size in summary.final_stats}
@@ -73,8 +76,18 @@ class TraceBuilder:
         self._written = 0
         self._reset()
 
-    def take(self, block: dict[str, Any]) -> bool:
-        """True when enough is held to write a row group."""
+    def build(self, blocks: Iterable[dict[str, Any]]) -> RankResult:
+        for block in blocks:
+            self._add(block)
+            if len(self._ids) >= _ROWS_PER_GROUP or len(self._rng) >= _STEPS_PER_GROUP:
+                self._flush()
+        self._flush()
+        summary, fingerprint = self._summary, self._fingerprint.hexdigest()
+        trace = trace_name(fingerprint, self._sized_rows.digest())
+        rank = Rank(summary.rank, summary.host, fingerprint, self._written, trace, self._rng_hash.hexdigest())
+        return RankResult(summary, rank, self._losses, self._step_times_ms, self._nonfinite_weights)
+
+    def _add(self, block: dict[str, Any]) -> None:
         step = block["step"]
         for key in block.get("keys", ()):
             self._keys.append(key)
@@ -88,7 +101,7 @@ class TraceBuilder:
         for row, size in sorted(sizes.items()):
             self._sizes[len(self._ids) + row] = size
             self._sized_rows.update(b"%d," % (self._written + len(self._ids) + row))
-            self._sealed.nonfinite_weights |= bool(size[1]) and self._keys[ids[row]][0] == "weight"
+            self._nonfinite_weights |= bool(size[1]) and self._keys[ids[row]][0] == "weight"
         self._steps.extend([step] * len(ids))
         self._ids.extend(ids)
         self._digests += digests
@@ -96,30 +109,16 @@ class TraceBuilder:
             self._rng.append({"step": step, "generator": generator, "digest": digest})
             self._rng_hash.update(rng_line(step, generator, digest))
         if "time_ms" in block:
-            self._sealed.losses.append(block["loss"])
-            self._sealed.step_times_ms.append(block["time_ms"])
-        return len(self._ids) >= _ROWS_PER_GROUP or len(self._rng) >= _STEPS_PER_GROUP
+            self._losses.append(block["loss"])
+            self._step_times_ms.append(block["time_ms"])
 
-    def flush(self, traces: pq.ParquetWriter, generators: pq.ParquetWriter) -> None:
+    def _flush(self) -> None:
         if self._ids:
-            traces.write_table(self._table())
+            self._write_rows(self._table())
         if self._rng:
-            generators.write_table(pa.Table.from_pylist(self._rng, RNG_SCHEMA))
+            self._write_generators(pa.Table.from_pylist(self._rng, RNG_SCHEMA))
         self._written += len(self._ids)
         self._reset()
-
-    def finish(self) -> RankResult:
-        fingerprint = self._fingerprint.hexdigest()
-        self._sealed.nonfinite_weights |= self._summary.nonfinite_weights
-        self._sealed.entry = {
-            "rank": self._summary.rank,
-            "host": self._summary.host,
-            "fingerprint": fingerprint,
-            "tensors": self._written,
-            "trace": trace_name(fingerprint, self._sized_rows.digest()),
-            "rng": self._rng_hash.hexdigest(),
-        }
-        return self._sealed
 
     def _table(self) -> pa.Table:
         count = len(self._ids)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from trainprint.core.errors import StoreError
-from trainprint.fleet.memory import remember
 from trainprint.store import claims
 from trainprint.store.baselines import move_numbers, move_path, workload_keys
 from trainprint.store.files import Entry
@@ -15,6 +14,7 @@ from trainprint.store.fleets import fleet_ids, fleet_path, read_fleet
 from trainprint.store.listing import readable
 from trainprint.store.records import ID_PATTERN, Baseline, Check, id_floor
 from trainprint.store.store import Store, run_path
+from trainprint.verdicts.state import node_states
 
 STALE_SECONDS = 24 * 3600
 """A draft, a claim or a file without its run is a dead writer's after this long."""
@@ -41,7 +41,7 @@ class _Pruner:
     def __init__(self, store: Store, before: datetime, dry_run: bool) -> None:
         self._store, self._before, self._dry_run = store, before, dry_run
         self._floor = id_floor(before)
-        self._entries = {folder: {each.path: each for each in store.files.walk(folder)} for folder in _FOLDERS}
+        self._entries: dict[str, dict[str, Entry]] = {}
         self._pruned = Pruned()
         self._read: set[str] = set()
         self._gone: set[str] = set()
@@ -49,14 +49,15 @@ class _Pruner:
         """Ids of runs and checks, hashes of traces, and names of reports."""
         self._old_checks: list[str] = []
         """Paths, of judgements of fleets too."""
-        problems: list[StoreError] = []
-        memory = remember(store, problems)
-        _require_none(problems)
-        self._cleared_runs = memory.cleared_runs
-        self._holders = {check.check for check in memory.standing.values()}
-        """Every judgement repeats the faults that stand, and one is enough to keep each."""
+        self._open_faults: set[tuple[str, str | None]] = set()
+        """The id of a check, and that of its run. Every judgement repeats an open fault, and one is enough to keep."""
 
     def run(self) -> Pruned:
+        self._entries = {folder: {each.path: each for each in self._store.files.walk(folder)} for folder in _FOLDERS}
+        problems: list[StoreError] = []
+        states = node_states(self._store, problems).values()
+        _require_none(problems)
+        self._open_faults = {(check.check, check.run) for state in states for check in state.open_faults.values()}
         self._read_baselines_and_checks()
         old = [run for run in self._store.ids("runs") if run < self._floor]
         self._read_runs(passing_over=set(old) - self._needed)
@@ -91,7 +92,7 @@ class _Pruner:
                 self._keep(check)
         for checks in readable(lambda name: read_fleet(store, name), self._unread(fleet_ids(store)), problems):
             if (fleet_id := checks[0].check) < self._floor:
-                checks = list(filter(self._stands, checks)) if fleet_id in self._holders else []
+                checks = list(filter(self._stands, checks))
             if not checks:
                 self._old_checks.append(fleet_path(fleet_id))
             for check in checks:
@@ -99,7 +100,7 @@ class _Pruner:
         _require_none(problems)
 
     def _stands(self, check: Check) -> bool:
-        return check.verdict == "corrupt" and check.run not in self._cleared_runs
+        return (check.check, check.run) in self._open_faults
 
     def _keep(self, check: Check) -> None:
         report = (check.report or "").rpartition("/")[2]
@@ -109,7 +110,7 @@ class _Pruner:
         problems: list[StoreError] = []
         ids = set(self._store.ids("runs")).difference(passing_over, self._pruned.runs if self._dry_run else ())
         for run in readable(self._store.run, self._unread(ids), problems):
-            self._needed.update([run.run, *(rank[part] for rank in run.ranks for part in ("trace", "rng"))])
+            self._needed.update([run.run, *(name for rank in run.ranks for name in (rank.trace, rank.rng))])
         _require_none(problems)
 
     def _unread(self, names: Iterable[str]) -> list[str]:

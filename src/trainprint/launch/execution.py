@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from trainprint.core.errors import UsageError
 from trainprint.core.job_dir import NODELIST, JobDir
-from trainprint.core.plan import KINDS, Plan
+from trainprint.core.platform import Platform
 from trainprint.core.settings import CheckpointSettings, Settings
+from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.launch.launchers import (
     SCRIPT_LOG,
     environment,
@@ -21,7 +22,8 @@ from trainprint.launch.launchers import (
     launch_single,
     make_folder,
 )
-from trainprint.launch.multi_node import LEADING, multi_node_position
+from trainprint.launch.multi_node import MultiNodeJob, multi_node_position
+from trainprint.launch.plans import make_plan
 from trainprint.launch.processes import Ending
 from trainprint.launch.ranks import Launcher, Ranks
 from trainprint.recorder.sources import hash_paths
@@ -35,7 +37,6 @@ if TYPE_CHECKING:
 
 Progress = Callable[[int, int | None], None]
 """Takes the step reached and the number of the last, where that is known."""
-STRICT = ("seed", "hash_seed", "deterministic_algorithms")
 _POLL_SECONDS = 0.1
 # Before the first step of several ranks, which load torch side by side and must find each other.
 _MIN_STARTING_SECONDS = 60
@@ -54,28 +55,36 @@ class Execution:
         operators: dict[str, Any] | None = None,
         variables: Mapping[str, str | None] = {},
         show_output: bool = True,
+        multi_node_job: MultiNodeJob | None = None,
     ) -> None:
-        """`remedies` are imposed beyond the settings; `variables` set, or with None unset, in the environment."""
+        """`remedies` are imposed on top of the settings. `variables` are set in the environment, or unset if None."""
         # A repeat must not overwrite what the first execution saved.
         self.settings = settings.model_copy(update={"checkpoint": CheckpointSettings()}) if rerun_of else settings
         self._rerun_of, self._remedies, self._operators = rerun_of, remedies, operators
         self._variables, self._show_output = variables, show_output
+        self.multi_node_job = multi_node_job
+        self._nodelist: str | None = None
         self._launch: Launcher | None = None
         self._ending: Ending | None = None
         self._shown_bytes = 0
 
     def __enter__(self) -> Self:
-        self._multi_node_job = LEADING.get()
-        if self._multi_node_job is None and multi_node_position(self.settings):
+        if self.multi_node_job is None and multi_node_position(self.settings):
             raise UsageError(
                 "only 'run' and 'record' span the tasks of an allocation or the hosts of a rendezvous. Start this "
                 "command once, on its own: it starts its ranks itself."
             )
-        self.folder = make_folder(self.settings, is_local=self._multi_node_job is not None)
-        self.plan = self._plan()
+        self.folder = make_folder(self.settings, is_local=self.multi_node_job is not None)
+        self.plan = make_plan(
+            self.settings,
+            self.folder,
+            is_rerun=self._rerun_of is not None,
+            remedies=self._remedies,
+            operators=self._operators,
+        )
         try:
             self.plan.save()
-            if self.settings.engine.name == "slurm" and self._multi_node_job is None:
+            if self.settings.engine.name == "slurm" and self.multi_node_job is None:
                 from trainprint.launch.slurm import require_slurm
 
                 # It is submitted only once the data is ready, or it would hold nodes idle.
@@ -107,15 +116,27 @@ class Execution:
             self._stop()
             self._show_new_output()
         if JobDir(self.folder).has(NODELIST):
-            # A rerun or a replay must meet the same hardware.
-            engine = self.settings.engine.model_copy(update={"nodelist": JobDir(self.folder).read(NODELIST)})
-            self.settings = self.settings.model_copy(update={"engine": engine})
+            self._nodelist = JobDir(self.folder).read(NODELIST)
+
+    @property
+    def settings_as_run(self) -> Settings:
+        """The settings with the nodes that Slurm chose, since a rerun or a replay must meet the same hardware."""
+        if self._nodelist is None:
+            return self.settings
+        engine = self.settings.engine.model_copy(update={"nodelist": self._nodelist})
+        return self.settings.model_copy(update={"engine": engine})
+
+    def rerun(self, run_id: str, *, show_output: bool = True) -> "Execution":
+        """Return another execution of the same job on the same nodes."""
+        return Execution(
+            self.settings_as_run, rerun_of=run_id, show_output=show_output, multi_node_job=self.multi_node_job
+        )
 
     def store(self, store: Store) -> Run:
-        """Raises UsageError, with nothing stored, where the training found a mistake in the settings."""
+        """Store the run. If the training found a mistake in the settings, raise UsageError and store nothing."""
         from trainprint.ingest.runs import ingest_run
 
-        settings, ending = self.settings, self._ending
+        settings, ending = self.settings_as_run, self._ending
         assert ending is not None
         summaries = [summary for summary, _ in read_summaries(self.folder)]
         for summary in summaries:
@@ -133,11 +154,8 @@ class Execution:
             started=self._started,
             status="complete" if ending.status == "exited" else ending.status,
             error=ending.error and f"{subject} {ending.error}",
-            workload=settings.identity() | {"remedies": sorted(self._remedies) or None},
-            platform=self._platform,
-            fingerprint=None,
-            last_step=0,
-            ranks=[],
+            workload=WorkloadSpec(settings.identity(), remedies=sorted(self._remedies) or None),
+            platform=Platform(self._platform),
             faulted=self.plan.fault is not None,
             dry=settings.dry_run,
             rerun_of=self._rerun_of,
@@ -156,41 +174,11 @@ class Execution:
         if settings.engine.name == "single":
             return launch_single(plan, self._variables)
         launcher = (
-            self._multi_node_job.launch(settings, plan)
-            if self._multi_node_job
+            self.multi_node_job.launch(settings, plan)
+            if self.multi_node_job
             else launch_ranks(settings, plan, self._variables)
         )
         return Ranks(launcher, self.folder, settings.engine.ranks)
-
-    def _plan(self) -> Plan:
-        settings = self.settings
-        imposed = {*self._remedies, *(STRICT if settings.determinism == "strict" else ())}
-        if settings.workload:
-            imposed.add("seed")
-        single_thread = "single_thread" in imposed
-        return Plan(
-            folder=str(self.folder),
-            kinds=list(settings.kinds or KINDS),
-            every=settings.every,
-            check_frequency=settings.check_frequency,
-            first_step=settings.first_step,
-            last_step=settings.first_step if settings.dry_run else settings.steps,
-            seed=settings.seed if "seed" in imposed else None,
-            hash_seed=0 if "hash_seed" in imposed else None,
-            deterministic_algorithms="deterministic_algorithms" in imposed,
-            threads=1 if single_thread else settings.threads,
-            pin_threads=single_thread,
-            fault=self._fault(),
-            operators=self._operators,
-        )
-
-    def _fault(self) -> dict[str, Any] | None:
-        fault = self.settings.fault
-        if fault.step is None or fault.node not in (None, self.settings.node):
-            return None
-        if self._rerun_of is None or fault.recurrence == "persistent":
-            return fault.model_dump()
-        return fault.model_dump() | {"bit": fault.bit ^ 1} if fault.recurrence == "intermittent" else None
 
     def _watch(self, launch: Launcher, progress: Progress) -> Ending:
         written, step, last_step = 0, 0, self.plan.last_step
@@ -228,10 +216,9 @@ class Execution:
 
 
 def _node(settings: Settings, hosts: list[str]) -> str:
-    """Where the ranks ran, which need not be where the command did. Several hosts are named together."""
-    names = list(dict.fromkeys(hosts))
-    is_named = settings.node != socket.gethostname() and settings.node not in names
-    return settings.node if settings.engine.name == "single" or is_named or not names else ",".join(names)
+    """Return the host of the first rank, which need not be where the command ran, unless the user named the node."""
+    is_named = settings.node != socket.gethostname() and settings.node not in hosts
+    return settings.node if settings.engine.name == "single" or is_named or not hosts else hosts[0]
 
 
 def _script_platform(settings: Settings) -> dict[str, Any]:

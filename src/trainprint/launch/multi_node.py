@@ -9,7 +9,6 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -19,16 +18,15 @@ from trainprint.core.errors import EvidenceError, TrainprintError, UsageError
 from trainprint.core.job_dir import ADDRESS, ANSWER, EXIT, ROLL_CALL, STOP
 from trainprint.core.plan import Plan
 from trainprint.core.settings import CheckpointSettings, Settings
+from trainprint.core.workload_spec import key_of
 from trainprint.launch.launchers import launch_share
 from trainprint.launch.processes import Ending, Launch
 from trainprint.launch.rendezvous import Rendezvous
-from trainprint.store.records import Check, Run, key_of
+from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
 from trainprint.training.job import DATA_FILE, JOB_FILE, Job
 
 Result = TypeVar("Result", Check, Run)
-LEADING: ContextVar["MultiNodeJob | None"] = ContextVar("leading", default=None)
-"""Set while a chain runs for a multi-node job, so that each of its executions includes the other tasks."""
 _TO_FOLLOWERS = (DATA_FILE, JOB_FILE, ADDRESS, ROLL_CALL, STOP)
 _NEWS = (EXIT, ANSWER)
 _EVIDENCE = (*_NEWS, ".spool", ".summary", ".log")
@@ -80,14 +78,11 @@ class MultiNodeJob:
         """Only the leader calls `job`. Every task returns, or raises, what that did."""
         if not self.leads:
             return self._follow(settings)  # type: ignore[return-value]
-        token = LEADING.set(self)
         try:
             result = job()
         except TrainprintError as error:
             self._order({"error": str(error), "is_usage": isinstance(error, UsageError)})
             raise
-        finally:
-            LEADING.reset(token)
         self._order({"check": result.check} if isinstance(result, Check) else {"run": result.run})
         return result
 

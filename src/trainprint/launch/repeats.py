@@ -12,7 +12,6 @@ from trainprint.core.plan import Plan
 from trainprint.core.settings import Settings
 from trainprint.launch.execution import Execution
 from trainprint.launch.launchers import environment
-from trainprint.launch.multi_node import LEADING
 from trainprint.launch.processes import Ending, Launch
 from trainprint.launch.ranks import Launcher
 from trainprint.training.resident import NEXT_JOB, POLL_SECONDS, TRAINED
@@ -20,9 +19,9 @@ from trainprint.training.resident import NEXT_JOB, POLL_SECONDS, TRAINED
 Repeats = Generator[Execution, None, None]
 
 
-def repeats(settings: Settings, of_run: str) -> Repeats:
+def repeats(first: Execution, of_run: str) -> Repeats:
     """Each is ready to train, and lasts until the next is asked for. Close the generator to end its processes."""
-    workload = settings.workload
+    settings, workload = first.settings, first.settings.workload
     # Only our own workloads are known to keep nothing from one training to the next.
     if workload and workload.target.startswith("trainprint.") and settings.engine.name == "single":
         with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
@@ -33,8 +32,8 @@ def repeats(settings: Settings, of_run: str) -> Repeats:
                 resident.end()
     else:
         # The other tasks of a multi-node job take one order at a time.
-        ahead = LEADING.get() is None
-        yield from _in_turn(lambda: Execution(settings, rerun_of=of_run, show_output=False), ahead=ahead)
+        ahead = first.multi_node_job is None
+        yield from _in_turn(lambda: first.rerun(of_run, show_output=False), ahead=ahead)
 
 
 def _in_turn(make: Callable[[], Execution], *, ahead: bool) -> Repeats:

@@ -1,27 +1,54 @@
-"""All that may move the bits of a training and is no part of its workload."""
+"""Reads the platform from inside the training process."""
 
 import functools
 import os
 import platform
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
+from trainprint.core.places import Device
 from trainprint.core.plan import NUMERIC_VARIABLES
+from trainprint.recorder.sources import Sources
 
 _MODEL_LIBRARIES = ("transformers", "torchao")
 
 
-def describe_platform(device: torch.device) -> dict[str, Any]:
+class PlatformReader:
+    """Describes the platform of a built-in workload, a script or a user's loop. core/platform.py lists the fields."""
+
+    def __init__(self, own_fields: Callable[[], Mapping[str, Any]] = dict, sources: Sources | None = None) -> None:
+        """`sources` is given where the training loop is the user's, and adds their code, data and optimizer."""
+        self._own_fields, self._sources = own_fields, sources
+        self._optimizer_fields: dict[str, Any] = {}
+
+    def read(self, device: torch.device, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
+        return _machine_fields(device) | self.of_training(optimizers)
+
+    def of_training(self, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
+        """Return the fields that can grow while the training runs, as it imports modules and opens files."""
+        if self._sources is None:
+            return dict(self._own_fields())
+        self.see_optimizers(optimizers)
+        return {**self._own_fields(), **self._optimizer_fields, **self._sources.describe()}
+
+    def see_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        """Keep their settings as they are when first seen. A script may take its hyperparameters from anywhere."""
+        if optimizers and not self._optimizer_fields:
+            self._optimizer_fields = _optimizer_fields(optimizers)
+
+
+def _machine_fields(device: torch.device) -> dict[str, Any]:
     backends: Any = torch.backends
     fields = {
         "device_type": device.type,
-        "device_model": describe_device(device)["model"],
+        "device_model": describe_device(device).model,
         "cpu_vendor": _cpu_vendor(),
         "cpu_capability": backends.cpu.get_cpu_capability(),
         "python": platform.python_version(),
@@ -38,8 +65,7 @@ def describe_platform(device: torch.device) -> dict[str, Any]:
     return fields | {name: os.environ.get(name) for name in NUMERIC_VARIABLES}
 
 
-def describe_optimizers(optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, Any]:
-    """A script may take its hyperparameters from anywhere, and other ones are no fault of the machine."""
+def _optimizer_fields(optimizers: Sequence[Optimizer]) -> dict[str, Any]:
     described = [
         f"{type(optimizer).__name__}({', '.join(_plain_settings(group))})"
         for optimizer in optimizers
@@ -71,7 +97,7 @@ def _cuda_fields() -> dict[str, Any]:
 
 @functools.cache
 def _cublas_version() -> str | None:
-    """The wheel's version, else the name of the library that is loaded, which ends in its version."""
+    """Return the wheel's version, or else the name of the library that is loaded, which ends in its version."""
     for name in ("nvidia-cublas", "nvidia-cublas-cu12"):
         try:
             return metadata.version(name)
@@ -99,19 +125,15 @@ def _search(path: str, pattern: str) -> str | None:
     return found[1] if found else None
 
 
-def describe_device(device: torch.device) -> dict[str, str | None]:
+def describe_device(device: torch.device) -> Device:
     if device.type == "cpu":
-        return {"name": "cpu", "model": _cpu_model(), "uuid": None, "pci": None}
+        return Device("cpu", _cpu_model())
     read_properties = getattr(torch.get_device_module(device), "get_device_properties", None)
     properties = read_properties(device) if read_properties else None
     uuid = getattr(properties, "uuid", None)
     address: list[Any] = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
-    return {
-        "name": str(device),
-        "model": getattr(properties, "name", None),
-        "uuid": None if uuid is None else str(uuid),
-        "pci": None if None in address else "{:04x}:{:02x}:{:02x}.0".format(*address),
-    }
+    pci = None if None in address else "{:04x}:{:02x}:{:02x}.0".format(*address)
+    return Device(str(device), getattr(properties, "name", None), None if uuid is None else str(uuid), pci)
 
 
 def _cpu_model() -> str | None:

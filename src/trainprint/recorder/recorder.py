@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from time import perf_counter_ns
 from typing import Any, Protocol
 
@@ -20,8 +20,8 @@ from trainprint.recorder.faults import FaultPlanter
 from trainprint.recorder.generators import generator_digests
 from trainprint.recorder.names import Model, Models, Named
 from trainprint.recorder.nesting import tensors_in
-from trainprint.recorder.platform import describe_device, describe_platform
-from trainprint.recorder.spool import Spool, Summary
+from trainprint.recorder.platform import PlatformReader, describe_device
+from trainprint.recorder.sink import Sink, Summary
 from trainprint.recorder.state import StateReader
 from trainprint.recorder.stats import any_nonfinite
 
@@ -38,7 +38,7 @@ class StepListener(Protocol):
 class Recorder:
     """One process's trace. It needs `start`, then `end_step` for each step, then `close`."""
 
-    def __init__(self, plan: Plan, more_platform: Callable[[], Mapping[str, Any]] = dict) -> None:
+    def __init__(self, plan: Plan, sink: Sink, platform: PlatformReader) -> None:
         self.plan = plan
         self.models = Models()
         self.optimizers: list[Optimizer] = []
@@ -49,7 +49,7 @@ class Recorder:
         """On fingerprinting, since the last step ended."""
         self.started = False
         self.closed = False
-        self._more_platform = more_platform
+        self._sink, self._platform = sink, platform
         self._keys = Keys()
         self._state = StateReader(self.models)
         self._fault = FaultPlanter(plan.fault) if plan.fault else None
@@ -75,8 +75,7 @@ class Recorder:
             summary.rank, summary.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if self._fault and not self._fault.is_for(summary.rank):
             self._fault = None
-        summary.device = dict(describe_device(self._device))
-        self._spool = Spool(self.plan.folder)
+        summary.device = describe_device(self._device).to_json()
         self._initial_generators = generator_digests(self._device)
         self._describe()
         if self.listener:
@@ -227,9 +226,9 @@ class Recorder:
         }
         if self._fault:
             summary.fault_problem = self._fault.problem()
-        summary.platform |= self._more_platform()
-        self._spool.save(summary)
-        self._spool.close()
+        summary.platform |= self._platform.of_training(self.optimizers)
+        self._sink.save(summary)
+        self._sink.close()
 
     def _open(self, step: int, *, always: bool = False) -> Block:
         plan = self.plan
@@ -291,11 +290,11 @@ class Recorder:
             self._write(initial, {"rng": self._initial_generators} if "rng" in initial.kinds else {})
         if block.ids or more:
             # The step stands last, where the parent finds it without reading the line.
-            self._spool.append({**block.drain(moved), "keys": self._keys.take_unwritten(), **more, "step": block.step})
+            self._sink.append({**block.drain(moved), "keys": self._keys.take_unwritten(), **more, "step": block.step})
 
     def _describe(self) -> None:
-        self.summary.platform = describe_platform(self._device) | dict(self._more_platform())
-        self._spool.save(self.summary)
+        self.summary.platform = self._platform.read(self._device, self.optimizers)
+        self._sink.save(self.summary)
 
 
 def _as_tensors(loss: Any) -> Any:

@@ -1,59 +1,38 @@
-"""What a training process leaves for its parent: a spool of digests, and a summary.
+"""The files that a training process leaves for its parent: a spool of digests, and a summary.
 
 The spool is JSON Lines, flushed at each step, so that a crash keeps the evidence up to it. A Parquet file would be
 unreadable without its footer.
 """
 
+import functools
+import io
 import json
 import os
-import socket
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trainprint.core.files import atomic_write
+from trainprint.recorder.sink import Summary
 
 SPOOL_SUFFIX = ".spool"
 _SUMMARY_SUFFIX = ".summary"
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-@dataclass
-class Summary:
-    """Rewritten as the process learns more. Only an orderly end sets `status`."""
-
-    rank: int = 0
-    world_size: int = 1
-    local_ranks: int | None = None
-    """How many ranks to expect, where the others run on hosts that this job does not see."""
-    host: str = field(default_factory=socket.gethostname)
-    status: str | None = None
-    """A run's status, or `refused` for a mistake in the settings or the input."""
-    error: str | None = None
-    first_step: int = 1
-    last_step: int = 0
-    planned_steps: int | None = None
-    platform: dict[str, Any] = field(default_factory=dict)
-    device: dict[str, Any] = field(default_factory=dict)
-    metrics: dict[str, Any] = field(default_factory=dict)
-    epochs: list[dict[str, Any]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    fault_problem: str | None = None
-    """Why the fault that was asked for could not be planted."""
-    nonfinite_weights: bool = False
-    final_stats: list[list[Any]] = field(default_factory=list)
-    """[key, digest, norm, non-finite count] of the state at the end, when the last step was not known in advance."""
-
-
 class Spool:
-    """Named at random: several processes may claim one rank, and the parent must see them all."""
+    """A sink that writes to the job's folder. A process that never trains leaves no file."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.path = Path(folder, uuid.uuid4().hex + SPOOL_SUFFIX)
-        # Unbuffered, or a forked worker would write the parent's pending bytes again.
-        self._file = self.path.open("xb", buffering=0)
+        self._folder = folder
+
+    @functools.cached_property
+    def _file(self) -> io.FileIO:
+        # The name is random, since several processes may claim one rank and the parent must see them all.
+        # The file is unbuffered, or a forked worker would write the parent's pending bytes again.
+        return io.FileIO(os.path.join(self._folder, uuid.uuid4().hex + SPOOL_SUFFIX), "xb")
 
     def append(self, block: dict[str, Any]) -> None:
         line = memoryview(_encode(block).encode() + b"\n")
@@ -61,7 +40,7 @@ class Spool:
             line = line[self._file.write(line) :]
 
     def save(self, summary: Summary) -> None:
-        with atomic_write(self.path.with_suffix(_SUMMARY_SUFFIX)) as draft:
+        with atomic_write(Path(str(self._file.name)).with_suffix(_SUMMARY_SUFFIX)) as draft:
             draft.write_text(json.dumps(asdict(summary)))
 
     def close(self) -> None:
@@ -76,7 +55,7 @@ def read_blocks(spool: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_summaries(folder: Path) -> list[tuple[Summary, Path]]:
-    """Each process's summary with its spool, by rank."""
+    """Return each process's summary with its spool, by rank."""
     found = [
         (Summary(**json.loads(path.read_text())), path.with_suffix(SPOOL_SUFFIX))
         for path in folder.glob(f"*{_SUMMARY_SUFFIX}")
@@ -85,7 +64,7 @@ def read_summaries(folder: Path) -> list[tuple[Summary, Path]]:
 
 
 def newest_step(spool: Path) -> int:
-    """The step that the spool has reached, read from its end."""
+    """Read the step that the spool has reached from its last bytes."""
     with spool.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 64))
         _, found, rest = file.read().rpartition(b'"step":')

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trainprint.core.text import escape_markdown
-from trainprint.fleet.outputs import findings, fleet_verdict, summary
+from trainprint.core.verdict import worst
+from trainprint.fleet.outputs import group_alike, summary
 from trainprint.store.records import Check
-from trainprint.verdicts.advice import headline
 
 _MAX_ROWS = 200
 
@@ -20,7 +20,7 @@ def check_as_markdown(check: Check) -> str:
     facts = {
         "workload": check.name,
         "node": check.node,
-        "device": check.device.get("name"),
+        "device": check.device.name,
         "next": check.next,
         "run": check.run,
         "baseline": check.baseline,
@@ -28,7 +28,7 @@ def check_as_markdown(check: Check) -> str:
         "report": check.report,
     }
     parts = [
-        f"## {headline(check)}",
+        f"## {check.headline}",
         escape_markdown(check.reason),
         table(["", "this run"], [(name, value) for name, value in facts.items() if value]),
     ]
@@ -40,13 +40,13 @@ def check_as_markdown(check: Check) -> str:
 
 
 def fleet_as_markdown(checks: Sequence[Check]) -> str:
-    found = findings(checks)
+    found = group_alike(checks)
     rows = [
-        (each.subject[:2000], each.example.name, headline(each.example), each.example.next, each.words)
+        (each.subject[:2000], each.example.name, each.example.headline, each.example.next, each.words)
         for each in found[:_MAX_ROWS]
     ]
     parts = [
-        f"## {fleet_verdict(checks)}",
+        f"## {worst(checks).verdict}",
         escape_markdown(summary(checks)),
         table(["nodes", "workload", "verdict", "next", "why"], rows),
         f"And {len(found) - _MAX_ROWS:,} more rows." if len(found) > _MAX_ROWS else "",

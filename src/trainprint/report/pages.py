@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -12,28 +12,31 @@ import jinja2
 from markupsafe import Markup
 
 from trainprint import __version__
-from trainprint.comparison.alignment import StoredTrace
 from trainprint.comparison.runs import Comparison
 from trainprint.core.errors import DamagedFileError
-from trainprint.core.text import printable
+from trainprint.core.places import Divergence
+from trainprint.core.text import counted, printable
+from trainprint.core.verdict import Next, Verdict, severity, worst
+from trainprint.fleet.outputs import to_drain
 from trainprint.report import charts
 from trainprint.report.spread_map import spread_map
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
-from trainprint.verdicts.advice import ADVICE, headline
-from trainprint.verdicts.rules import VERDICTS, worst
+from trainprint.store.traces import StoredTrace
+from trainprint.verdicts.advice import ADVICE
+from trainprint.verdicts.state import NodeState
 
 _MAX_HISTORY_ROWS = 500
 _MAX_CHARTS = 12
 
 
 def with_page(store: Store, check: Check) -> Check:
-    """Stores the verdict's page, and gives the check that names it."""
+    """Store the verdict's page, and return the check with the page's path."""
     return replace(check, report=_stored(store, check.check, check_page(store, check)))
 
 
 def with_fleet_page(store: Store, checks: Sequence[Check]) -> list[Check]:
-    """One page for all the rows of a judgement."""
+    """Store one page for all the rows of a judgement, and return the rows with its path."""
     path = _stored(store, checks[0].check, fleet_page(checks))
     return [replace(check, report=path) for check in checks]
 
@@ -45,7 +48,7 @@ def check_page(store: Store, check: Check) -> str:
     run, other = (_readable(store, run_id) for run_id in (check.run, other_id if other_id != check.run else None))
     return _render(
         "run.html",
-        word=headline(check),
+        word=check.headline,
         colour=charts.VERDICT_COLOURS[check.verdict],
         subject=f"{check.name} on {check.node}",
         reason=check.reason,
@@ -84,21 +87,21 @@ def comparison_page(store: Store, first: Run, second: Run, comparison: Compariso
         colour=charts.VERDICT_COLOURS["match" if comparison.equal else "corrupt"],
         subject=f"{second.name} on {second.node}, against {first.name} on {first.node}",
         reason=comparison.reason,
-        advice=ADVICE["none"] if comparison.equal else f"To look for the operator: {locate}",
+        advice=ADVICE[Next.NONE] if comparison.equal else f"To look for the operator: {locate}",
         time=second.started,
         ids={"this run": second.run, "other run": first.run},
         changes=comparison.changes,
         expectations=[],
         notes=comparison.notes,
-        **_evidence(store, second, first, "other run", comparison.to_json()["divergence"]),
+        **_evidence(store, second, first, "other run", comparison.divergence),
     )
 
 
 def fleet_page(checks: Sequence[Check]) -> str:
     checks = sorted(checks, key=lambda check: _natural(check.node))
-    verdict = worst(check.verdict for check in checks)
-    drain = list(dict.fromkeys(check.node for check in checks if check.next == "drain"))
-    attention = sorted((check for check in checks if check.exit_code), key=lambda check: VERDICTS.index(check.verdict))
+    verdict = worst(checks).verdict
+    drain = sorted(to_drain(checks), key=_natural)
+    attention = sorted((check for check in checks if check.exit_code), key=severity)
     # A row with no node is about the store.
     nodes, failing = (len({check.node for check in each} - {""}) for each in (checks, attention))
     workloads = _by_workload(checks)
@@ -107,14 +110,14 @@ def fleet_page(checks: Sequence[Check]) -> str:
         "fleet.html",
         word=verdict,
         colour=charts.VERDICT_COLOURS[verdict],
-        subject=f"Fleet of {nodes:,} node{'s' * (nodes != 1)}",
+        subject=f"Fleet of {counted(nodes, 'node')}",
         reason=f"{nodes - failing:,} passed, and {failing:,} did not."
         if failing or not attention
         else attention[0].reason,
-        advice=f"Drain {len(drain):,}:" if drain else ADVICE[attention[0].next if attention else "none"],
+        advice=f"Drain {len(drain):,}:" if drain else ADVICE[attention[0].next if attention else Next.NONE],
         time=max((check.checked for check in checks), default=None),
         drain=drain,
-        counts=sorted(Counter(check.verdict for check in checks).items(), key=lambda pair: VERDICTS.index(pair[0])),
+        counts=sorted(Counter(check.verdict for check in checks).items(), key=lambda pair: pair[0].position),
         workloads=workloads,
         timing={name: Markup(charts.fleet_chart_svg(workloads[name])) for name in timed[:_MAX_CHARTS]},
         attention=_grouped_by_reason(attention),
@@ -122,36 +125,34 @@ def fleet_page(checks: Sequence[Check]) -> str:
     )
 
 
-def history_page(node: str, checks: Sequence[Check]) -> str:
-    """`checks` are oldest first."""
-    newest, failed = checks[-1], sum(bool(check.exit_code) for check in checks)
+def history_page(node: str, state: NodeState, checks: Sequence[Check]) -> str:
+    """Draw a node's present state above its verdicts, which are given oldest first."""
+    present, failed = state.present, len([check for check in checks if check.exit_code])
     workloads = list(_by_workload(checks).items())[-_MAX_CHARTS:]
     return _render(
         "history.html",
-        word=headline(newest),
-        colour=charts.VERDICT_COLOURS[newest.verdict],
-        subject=f"History of {node}: the newest of {len(checks):,} verdicts, of which {failed:,} did not pass",
-        reason=newest.reason,
-        advice=ADVICE[newest.next],
-        time=newest.checked,
+        word=present.headline if present else "no verdict",
+        colour=charts.VERDICT_COLOURS[present.verdict if present else Verdict.INCONCLUSIVE],
+        subject=f"History of {node}: {counted(len(checks), 'verdict')}, of which {failed:,} did not pass",
+        reason=present.reason if present else "No verdict stands on this node. Only a new run can pass it.",
+        advice=ADVICE[present.next if present else Next.RETRY],
+        time=checks[-1].checked,
         charts={name: Markup(charts.history_chart_svg(own)) for name, own in workloads},
         checks=checks[::-1][:_MAX_HISTORY_ROWS],
     )
 
 
 def _evidence(
-    store: Store, run: Run | None, other: Run | None, against: str, divergence: Mapping[str, Any] | None
+    store: Store, run: Run | None, other: Run | None, against: str, divergence: Divergence | None
 ) -> dict[str, Any]:
     drawn: dict[str, str] = {}
     if run and any(loss is not None for loss in run.losses):
-        drawn["loss"] = charts.loss_chart_svg(run, other, divergence["step"] if divergence else None, against)
+        drawn["loss"] = charts.loss_chart_svg(run, other, divergence.step if divergence else None, against)
     if run and run.step_times_ms:
         drawn["times"] = charts.step_time_chart_svg(run, other, against)
     if run and other and divergence:
         try:
-            spread = spread_map(
-                StoredTrace(store, other), StoredTrace(store, run), divergence["step"], divergence["rank"]
-            )
+            spread = spread_map(StoredTrace(store, other), StoredTrace(store, run), divergence.step, divergence.rank)
         except DamagedFileError:
             spread = None
         if spread:
@@ -188,7 +189,7 @@ def _grouped_by_reason(checks: Sequence[Check]) -> list[tuple[Check, list[str]]]
     """An upgrade gives a thousand nodes one reason, which is one row."""
     groups: dict[tuple[str, ...], tuple[Check, list[str]]] = {}
     for check in checks:
-        device = check.device.get("name")
+        device = check.device.name
         label = f"{check.node} ({device})" if device and device != "cpu" else check.node
         groups.setdefault((check.verdict, check.name, check.reason), (check, []))[1].append(label)
     return list(groups.values())

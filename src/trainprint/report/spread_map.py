@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainprint.comparison.alignment import StoredTrace, step_pairs
+from trainprint.comparison.alignment import step_pairs
+from trainprint.comparison.trace import Trace
 
 _STEPS_BEFORE, _MAX_STEPS, _MAX_LAYERS = 4, 60, 110
 # Each kind's panel, and how many parts at the end of a tensor's name are not its layer's.
@@ -32,7 +33,7 @@ class SpreadMap:
     """Panel, row and column."""
 
 
-def spread_map(expected: StoredTrace, actual: StoredTrace, step: int, rank: int) -> SpreadMap | None:
+def spread_map(expected: Trace, actual: Trace, step: int, rank: int) -> SpreadMap | None:
     """Around the first bad step, on the rank where the difference began."""
     pairs = (
         pair for pair in step_pairs(expected, actual, rank) if pair.step >= min(step, max(1, step - _STEPS_BEFORE))

@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
@@ -29,7 +28,7 @@ from trainprint.selftest.subject import Subject, Trained
 from trainprint.training.child import end_with_parent
 
 
-def trials(models: Mapping[str, Settings], seed: int, faults: int, folder: Path) -> Iterator[dict[str, Any]]:
+def trials(models: Mapping[str, Settings], seed: int, faults: int) -> Iterator[dict[str, Any]]:
     """For each fault, a training with it, and a clean one under the same injector."""
     subjects: dict[tuple[str, str], Subject] = {}
     references: dict[tuple[str, str, bool], tuple[Trained, dict[str, int]]] = {}
@@ -41,18 +40,17 @@ def trials(models: Mapping[str, Settings], seed: int, faults: int, folder: Path)
         key = (model, precision, fault.site in OPERATOR_SITES)
         if key not in references:
             counter = Injector(idle)
-            references[key] = subject.train(counter, Path(tempfile.mkdtemp(dir=folder))), counter.operators_seen
+            references[key] = subject.train(counter), counter.operators_seen
         reference, operators = references[key]
         for each in (fault, idle):
-            found = _trial(subject, reference, each, operators.get(fault.site, 1), folder)
+            found = _trial(subject, reference, each, operators.get(fault.site, 1))
             yield {"model": model, "precision": precision, "fault": asdict(each), **found}
 
 
-def _trial(subject: Subject, reference: Trained, fault: Fault, operators: int, folder: Path) -> dict[str, Any]:
+def _trial(subject: Subject, reference: Trained, fault: Fault, operators: int) -> dict[str, Any]:
     injector = Injector(fault, operators)
-    with tempfile.TemporaryDirectory(dir=folder) as own:
-        trained = subject.train(injector, Path(own))
-        comparison = compare_runs(reference.recorded, trained.recorded)
+    trained = subject.train(injector)
+    comparison = compare_runs(reference.recorded, trained.recorded)
     truth, place = first_change(reference.rows, trained.rows), comparison.divergence
     return {
         "changed_bits": injector.changed_bits,
@@ -61,7 +59,7 @@ def _trial(subject: Subject, reference: Trained, fault: Fault, operators: int, f
         "found": place and {name: getattr(place, name) for name in Truth._fields},
         "origin": comparison.origin,
         "rivals": rivals_steps(reference.rows, trained.rows),
-        "device": trained.recorded.run.device,
+        "device": trained.recorded.run.device.to_json(),
     }
 
 
@@ -74,7 +72,7 @@ def main(folder: Path) -> int:
     gc.freeze()
     try:
         with (folder / TRIALS).open("a", buffering=1) as lines:
-            for trial in trials(models, order["seed"], order["faults"], folder):
+            for trial in trials(models, order["seed"], order["faults"]):
                 lines.write(json.dumps(trial) + "\n")
     except TrainprintError as error:
         job_dir.post(REFUSAL, str(error))

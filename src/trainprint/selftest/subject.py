@@ -2,21 +2,20 @@
 
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import torch
 
-from trainprint.comparison.alignment import StoredTrace
 from trainprint.core.plan import Plan
+from trainprint.core.platform import Platform
 from trainprint.core.settings import Settings
-from trainprint.ingest.runs import ingest_run
+from trainprint.ingest.memory import MemoryTrace, ingest_in_memory
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.recorder import Recorder
+from trainprint.recorder.sink import MemorySink
 from trainprint.selftest.faults import STEPS
 from trainprint.selftest.injector import Injector
 from trainprint.selftest.oracle import Oracle, Row
 from trainprint.store.records import Run, new_id
-from trainprint.store.store import Store
 from trainprint.training.child import build_workload
 from trainprint.training.loop import Training
 from trainprint.training.parallelism import Parallelism
@@ -25,7 +24,7 @@ from trainprint.workloads.base import Batch
 
 @dataclass(frozen=True)
 class Trained:
-    recorded: StoredTrace
+    recorded: MemoryTrace
     rows: list[Row]
 
 
@@ -38,15 +37,15 @@ class Subject:
         self._batches = [training.samples.take(training.positions(step + 1)) for step in range(STEPS)]
         self._oracle = Oracle(model)
 
-    def train(self, injector: Injector, folder: Path) -> Trained:
-        """Its spool and its store go into `folder`."""
+    def train(self, injector: Injector) -> Trained:
         training, settings = self._training, self._settings
         for tensor, initial in self._initial:
             tensor.data.copy_(initial)
         training.optimizer = optimizer = training.workload.build_optimizer(training.model)
         torch.manual_seed(settings.seed)
         self._oracle.rows = []
-        recorder = training.build_recorder(Plan(str(folder)), {})
+        sink = MemorySink()
+        recorder = training.build_recorder(Plan(folder=""), sink, {})
         hooks = Hooks(recorder)
         hooks.install()
         try:
@@ -60,9 +59,10 @@ class Subject:
         finally:
             hooks.remove()
             optimizer.zero_grad()
-        now, store = datetime.now(UTC), Store(folder / "store")
-        draft = Run(new_id(), settings.name, settings.node, now, "complete", settings.identity(), {}, None, 0, [])
-        return Trained(StoredTrace(store, ingest_run(store, folder, draft, warmup=0)), self._oracle.rows)
+        draft = Run(
+            new_id(), settings.name, settings.node, datetime.now(UTC), "complete", settings.identity(), Platform()
+        )
+        return Trained(ingest_in_memory(sink, draft), self._oracle.rows)
 
     def _step(self, step: int, optimizer: torch.optim.Optimizer, injector: Injector, recorder: Recorder) -> None:
         training, oracle, model = self._training, self._oracle, self._training.model

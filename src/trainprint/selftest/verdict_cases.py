@@ -70,7 +70,7 @@ def try_cases(
         check = check_of(case)
         right = check.verdict in case.verdicts and check.recurrence == case.recurrence
         if case.recurrence:
-            fault, found = case.troubles[0]["fault"], check.divergence or {}
+            fault, found = case.troubles[0]["fault"], check.divergence.to_json() if check.divergence else {}
             planted = [fault["steps"][0], fault["site"], fault["bit"]]
             right = right and [found.get(name) for name in ("step", "kind", "bit")] == planted
         outcome = {"verdict": check.verdict, "recurrence": check.recurrence, "right": right}

@@ -5,27 +5,18 @@ writers that saw the same state, exactly one moves it.
 """
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Self
 
 from trainprint.core.errors import DamagedFileError, UsageError
+from trainprint.core.platform import Platform
+from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.store import claims, parquet
-from trainprint.store.records import Baseline, Run, key_of
+from trainprint.store.records import Baseline, Run
 from trainprint.store.store import Store, run_path
 
 _MOVE_FILE = re.compile(r"(\d{6,})\.parquet")
-
-
-def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The platform fields that differ. One that either side did not record is no change."""
-    return {name: [before[name], after[name]] for name in before if name in after and before[name] != after[name]}
-
-
-def workload_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, list[Any]]:
-    names = dict.fromkeys([*before, *after])
-    return {name: [before.get(name), after.get(name)] for name in names if before.get(name) != after.get(name)}
 
 
 @dataclass(frozen=True)
@@ -38,8 +29,8 @@ class Baselines:
     current: list[Baseline]
 
     @classmethod
-    def of(cls, store: Store, workload: Mapping[str, Any]) -> Self:
-        return cls.at(store, key_of(workload))
+    def of(cls, store: Store, workload: WorkloadSpec) -> Self:
+        return cls.at(store, workload.key)
 
     @classmethod
     def at(cls, store: Store, key: str, number: int | None = None) -> Self:
@@ -49,17 +40,15 @@ class Baselines:
         rows = store.read_records(move_path(key, number), Baseline) if number else []
         return cls(store, key, number, [row for row in rows if row.action != "rollback"])
 
-    def nearest(self, platform: Mapping[str, Any]) -> Baseline | None:
+    def nearest(self, platform: Platform) -> Baseline | None:
         """The fewest differing fields, then the newest."""
         return min(
             self.current,
-            key=lambda known: (len(changes_between(known.platform, platform)), -known.number),
+            key=lambda known: (len(known.platform.changes_to(platform)), -known.number),
             default=None,
         )
 
-    def move(
-        self, run: Run, platform: dict[str, Any], *, action: str, provisional: bool, reason: str
-    ) -> Baseline | None:
+    def move(self, run: Run, platform: Platform, *, action: str, provisional: bool, reason: str) -> Baseline | None:
         """Holds `platform` to `run`. None when another writer moved first: read the state again."""
         assert run.unfit_as_baseline is None and run.fingerprint is not None
         baseline = Baseline(
@@ -79,7 +68,7 @@ class Baselines:
             # Platforms that share a run share the confidence in it.
             replace(known, provisional=False) if known.run == run.run and not provisional else known
             for known in self.current
-            if changes_between(known.platform, platform)
+            if known.platform.changes_to(platform)
         ]
         with claims.claimed(self.store.files, run.run):
             if not self.store.files.exists(run_path(run.run)):
@@ -120,7 +109,7 @@ def promote(store: Store, run: Run, reason: str) -> Baseline:
         raise UsageError(f"run {run.run} cannot be a baseline: {run.unfit_as_baseline}")
     store.verify_traces(run)
     while True:
-        state = _last_readable(store, key_of(run.workload))
+        state = _last_readable(store, run.workload.key)
         if baseline := state.move(run, run.platform, action="promote", provisional=False, reason=reason):
             return baseline
 

@@ -7,7 +7,6 @@ from datetime import datetime
 from typing import Any, ClassVar
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.store import parquet
@@ -21,7 +20,7 @@ _GROUP_ROWS = 20_000
 
 @dataclass(frozen=True)
 class Clear(Record):
-    """A person's word that a node was dealt with."""
+    """A person's statement that a node was repaired or retired."""
 
     clear: str
     cleared: datetime
@@ -29,7 +28,7 @@ class Clear(Record):
     reason: str
     by: str
     runs: list[str]
-    """Those whose `corrupt` no longer stands. They are named, because clocks differ."""
+    """The runs whose `corrupt` no longer stands. They are named, because clocks differ."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         **dict.fromkeys(("clear", "node", "reason", "by"), pa.string()),
@@ -56,28 +55,30 @@ def add_fleet(store: Store, checks: Sequence[Check]) -> None:
         raise StoreError(f"{store.full_path(fleet_path(checks[0].check))} exists already")
 
 
-def read_fleet(store: Store, fleet_id: str, *, node: str | None = None, verdict: str | None = None) -> list[Check]:
-    """One row for each node, device and workload, worst first. `node` is empty in a row that is about the store."""
+def read_fleet(store: Store, fleet_id: str, *, node: str | None = None) -> list[Check]:
+    """Return a row for each node, device and workload, worst first. A row about the store has an empty `node`."""
     table = fleet_table(store, fleet_id)
+    rows = [row for row, name in enumerate(table["node"].to_pylist()) if node in (None, name)]
+    return fleet_rows(store, fleet_id, table, rows)
+
+
+def fleet_rows(store: Store, fleet_id: str, table: pa.Table, rows: list[int]) -> list[Check]:
     try:
-        for column, value in (("node", node), ("verdict", verdict)):
-            if value is not None:
-                table = table.filter(pc.equal(table[column], value))
-        return Check.from_table(table)
-    except (TypeError, ValueError, RecursionError, pa.ArrowException) as error:
+        return Check.from_table(table.take(pa.array(rows, pa.int64())))
+    except (TypeError, ValueError, AttributeError, RecursionError, pa.ArrowException) as error:
         raise DamagedFileError(f"{store.full_path(fleet_path(fleet_id))} is not a judgement: {error}") from error
 
 
 def fleet_table(store: Store, fleet_id: str) -> pa.Table:
     path = fleet_path(fleet_id)
     table = parquet.decode_bounded(store.read_bytes(path, MAX_RECORD_BYTES), store.full_path(path), MAX_ROWS)
-    if not len(table) or not {"node", "verdict", "run"} <= set(table.column_names):
+    if not len(table) or not {"node", "name", "device", "verdict", "run"} <= set(table.column_names):
         raise DamagedFileError(f"{store.full_path(path)} is not a judgement")
     return table
 
 
 def node_history(store: Store, node: str, problems: list[StoreError]) -> list[Check]:
-    """The node's rows in every judgement, oldest first. The checks of `run` and `check` are not among them."""
+    """Return the node's rows in every fleet judgement, oldest first."""
     judgements = readable(lambda fleet_id: read_fleet(store, fleet_id, node=node), fleet_ids(store), problems)
     return [check for checks in judgements for check in checks]
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did_you_mean
 from trainprint.store.baselines import Baselines, move_numbers, move_path, workload_keys
 from trainprint.store.listing import readable
-from trainprint.store.records import Baseline, key_of
+from trainprint.store.records import Baseline
 from trainprint.store.store import Store
 
 _MIN_KEY_LENGTH = 6
@@ -37,9 +37,9 @@ def find_workloads(store: Store, reference: str | None) -> list[str]:
         hint = did_you_mean(reference, filter(None, names.values()))
         raise UsageError(f"no workload or run is named '{reference}'.{hint} 'trainprint baseline list' lists them.")
     run = store.find_run(reference)
-    if key_of(run.workload) not in keys:
+    if run.workload.key not in keys:
         raise UsageError(f"the workload of run {run.run} never had a baseline")
-    return [key_of(run.workload)]
+    return [run.workload.key]
 
 
 def roll_back(store: Store, key: str, reason: str, *, to: int | None = None) -> Baselines:

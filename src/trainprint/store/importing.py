@@ -9,8 +9,8 @@ from typing import Literal
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError
 from trainprint.store import claims, parquet
 from trainprint.store.archive import operator_paths, unpack
-from trainprint.store.baselines import Baselines, changes_between, workload_keys
-from trainprint.store.records import Baseline, Run, key_of
+from trainprint.store.baselines import Baselines, workload_keys
+from trainprint.store.records import Baseline, Run
 from trainprint.store.store import MAX_RECORD_BYTES, Store, run_path, shared_paths
 from trainprint.store.vetting import RunVetter, vet_fields
 
@@ -78,9 +78,9 @@ def _vetted_baselines(staged: Store, key: str) -> list[Baseline]:
         run = staged.run(baseline.run)
         if run.unfit_as_baseline:
             raise DamagedFileError(f"run {run.run} cannot be a baseline: {run.unfit_as_baseline}")
-        if (run.fingerprint, key_of(run.workload), baseline.key) != (baseline.fingerprint, key, key):
+        if (run.fingerprint, run.workload.key, baseline.key) != (baseline.fingerprint, key, key):
             raise DamagedFileError(f"run {run.run} is not the one that was made the baseline")
-    if not all(changes_between(one.platform, other.platform) for one, other in combinations(baselines, 2)):
+    if not all(one.platform.changes_to(other.platform) for one, other in combinations(baselines, 2)):
         raise DamagedFileError(f"workload {key} has two baselines for one platform")
     # In their order of old, since the newest wins between platforms that are equally near.
     return sorted(baselines, key=lambda baseline: baseline.number)
@@ -127,7 +127,7 @@ def _add_baseline(store: Store, baseline: Baseline, reason: str, on_conflict: On
 
 
 def _of_platform(state: Baselines, baseline: Baseline) -> list[Baseline]:
-    return [known for known in state.current if not changes_between(known.platform, baseline.platform)]
+    return [known for known in state.current if not known.platform.changes_to(baseline.platform)]
 
 
 def _rivals(state: Baselines, baseline: Baseline, on_conflict: OnConflict) -> list[Baseline]:

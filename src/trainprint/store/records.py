@@ -1,36 +1,51 @@
-"""What the store holds, and its columns. Mappings whose keys vary are JSON text."""
+"""The records that the store holds, and their columns. Mappings whose keys vary are stored as JSON text."""
 
 import dataclasses
-import hashlib
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from enum import StrEnum
 from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
 
+from trainprint.core.places import Device, Divergence, Rank, ReplicaSplit
+from trainprint.core.platform import Changes, Platform
+from trainprint.core.verdict import Next, Recurrence, Verdict
+from trainprint.core.workload_spec import WorkloadSpec
+
 Status = Literal["complete", "incomplete", "crashed", "timed_out", "unavailable"]
-JSON = "json"
 TIME = pa.timestamp("us", "UTC")
 ID_PATTERN = r"\d{8}-\d{6}-\d{3}[0-9a-f]{8}"
 
 
 def new_id() -> str:
-    """Sorts by time, and tells it to the millisecond, in UTC."""
+    """Return a unique id that starts with the time in UTC, so that ids sort by time."""
     return id_floor(datetime.now(UTC)) + secrets.token_hex(4)
 
 
 def id_floor(time: datetime) -> str:
-    """Text that sorts before every id made at `time` or later."""
+    """Return text that sorts before every id made at `time` or later."""
     return f"{time.astimezone(UTC):%Y%m%d-%H%M%S}-{time.microsecond // 1000:03}"
 
 
-def key_of(fields: Mapping[str, Any]) -> str:
-    """Unset fields are left out, so that a setting added by a later release moves no key."""
-    known = {name: value for name, value in fields.items() if value is not None}
-    return hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:24]
+@dataclass(frozen=True)
+class Json:
+    """A column of JSON text. `read` builds the field's type from the parsed value."""
+
+    read: Callable[[Any], Any] = lambda value: value
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A column of text that holds a member of an enumeration."""
+
+    read: type[StrEnum]
+
+
+JSON = Json()
 
 
 @dataclass(frozen=True)
@@ -44,32 +59,40 @@ class Record:
         columns = {}
         for name, kind in cls.COLUMNS.items():
             values = [getattr(record, name) for record in records]
-            if kind is JSON:
-                columns[name] = pa.array([json.dumps(value) for value in values], pa.string())
-            elif kind == pa.string():
+            if isinstance(kind, Json):
+                columns[name] = pa.array([json.dumps(_plain(value)) for value in values], pa.string())
+            elif isinstance(kind, Choice) or kind == pa.string():
                 # A name from a command line may hold bytes that are not UTF-8.
-                columns[name] = pa.array([value and value.encode(errors="backslashreplace") for value in values], kind)
+                encoded = [value and value.encode(errors="backslashreplace") for value in values]
+                columns[name] = pa.array(encoded, pa.string())
             else:
                 columns[name] = pa.array(values, kind)
         return pa.table(columns)
 
     @classmethod
     def from_table(cls, table: pa.Table) -> list[Self]:
-        """A column that the file lacks takes its default, and one that this release lacks is passed over."""
+        """A column that the file lacks takes its default, and one that this release lacks is ignored."""
         return [
-            cls(
-                **{
-                    name: json.loads(value) if cls.COLUMNS[name] is JSON else value
-                    for name, value in row.items()
-                    if name in cls.COLUMNS
-                }
-            )
+            cls(**{name: _typed(value, cls.COLUMNS[name]) for name, value in row.items() if name in cls.COLUMNS})
             for row in table.to_pylist()
         ]
 
     def to_json(self) -> dict[str, Any]:
-        values = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
-        return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in values.items()}
+        return {item.name: _plain(getattr(self, item.name)) for item in dataclasses.fields(self)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, list) and value and isinstance(value[0], Rank):
+        return [rank.to_json() for rank in value]
+    return value.to_json() if hasattr(value, "to_json") else value
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    if isinstance(kind, Json):
+        value = json.loads(value)
+    return kind.read(value) if isinstance(kind, Json | Choice) and value is not None else value
 
 
 @dataclass(frozen=True)
@@ -81,14 +104,13 @@ class Run(Record):
     node: str
     started: datetime
     status: Status
-    workload: dict[str, Any]
-    platform: dict[str, Any]
-    fingerprint: str | None
-    """None when nothing was recorded."""
-    last_step: int
-    ranks: list[dict[str, Any]]
-    """For each: `rank`, `host`, `fingerprint`, the number of `tensors`, and the names of its `trace` and `rng`."""
-    device: dict[str, Any] = field(default_factory=dict)
+    workload: WorkloadSpec
+    platform: Platform
+    fingerprint: str | None = None
+    """The hash of all digests. It is None when nothing was recorded."""
+    last_step: int = 0
+    ranks: list[Rank] = field(default_factory=list)
+    device: Device = field(default_factory=Device)
     first_step: int = 1
     error: str | None = None
     losses: list[float | None] = field(default_factory=list)
@@ -103,8 +125,7 @@ class Run(Record):
     notes: list[str] = field(default_factory=list)
     settings: dict[str, Any] | None = None
     """What a replay needs; None for a run recorded in the user's own loop."""
-    replica_split: dict[str, Any] | None = None
-    """Where ranks that must hold the same bits first did not: a divergence, its `suspects`, and `unlike` platforms."""
+    replica_split: ReplicaSplit | None = None
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "run": pa.string(),
@@ -122,8 +143,12 @@ class Run(Record):
         "rerun_of": pa.string(),
         "losses": pa.list_(pa.float64()),
         "step_times_ms": pa.list_(pa.float64()),
-        **dict.fromkeys(("workload", "platform", "device", "ranks", "metrics", "epochs", "notes", "settings"), JSON),
-        "replica_split": JSON,
+        "workload": Json(WorkloadSpec),
+        "platform": Json(Platform),
+        "device": Json(Device.from_json),
+        "ranks": Json(lambda ranks: [Rank.from_json(rank) for rank in ranks]),
+        **dict.fromkeys(("metrics", "epochs", "notes", "settings"), JSON),
+        "replica_split": Json(ReplicaSplit.from_json),
     }
 
     @property
@@ -131,8 +156,27 @@ class Run(Record):
         return self.status == "complete"
 
     @property
+    def nodes(self) -> list[str]:
+        """The nodes that the run trained on."""
+        hosts = list(dict.fromkeys(rank.host for rank in self.ranks))
+        return hosts if len(hosts) > 1 else [self.node]
+
+    @property
+    def lead_node(self) -> str:
+        """The one node under which the run is filed. The first release joined a run's hosts with commas in `node`."""
+        return self.nodes[0] if self.node == ",".join(self.nodes) else self.node
+
+    @property
+    def timed_steps(self) -> list[float]:
+        """The step times after the warm-up."""
+        return self.step_times_ms[(self.settings or {}).get("warmup", 1) :] or self.step_times_ms
+
+    def rank(self, number: int) -> Rank:
+        return next(rank for rank in self.ranks if rank.rank == number)
+
+    @property
     def unfit_as_baseline(self) -> str | None:
-        """Why no other run may be held to this one."""
+        """Why this run cannot be a baseline, or None if it can."""
         if not self.complete:
             return f"its status is {self.status}"
         if self.faulted:
@@ -140,16 +184,16 @@ class Run(Record):
         if self.dry:
             return "it is a dry run"
         if self.replica_split:
-            return f"its replicas disagree, from step {self.replica_split['step']} on"
+            return f"its replicas disagree, from step {self.replica_split.divergence.step} on"
         return "it holds NaN or infinity" if self.nonfinite else None
 
 
 @dataclass(frozen=True)
 class Baseline(Record):
-    """The run that one platform is held to, and the move that made it so."""
+    """The run that one platform is compared with, and the move that made it the baseline."""
 
-    workload: dict[str, Any]
-    platform: dict[str, Any]
+    workload: WorkloadSpec
+    platform: Platform
     name: str
     run: str
     fingerprint: str
@@ -170,13 +214,13 @@ class Baseline(Record):
         "moved": TIME,
         "number": pa.int64(),
         "restores": pa.int64(),
-        "workload": JSON,
-        "platform": JSON,
+        "workload": Json(WorkloadSpec),
+        "platform": Json(Platform),
     }
 
     @property
     def key(self) -> str:
-        return key_of(self.workload)
+        return self.workload.key
 
 
 @dataclass(frozen=True)
@@ -185,8 +229,8 @@ class Check(Record):
 
     check: str
     checked: datetime
-    verdict: str
-    next: str
+    verdict: Verdict
+    next: Next
     exit_code: int
     reason: str
     name: str
@@ -194,21 +238,31 @@ class Check(Record):
     run: str | None = None
     rerun: str | None = None
     baseline: str | None = None
-    recurrence: str | None = None
+    recurrence: Recurrence | None = None
     fingerprint: str | None = None
-    device: dict[str, Any] = field(default_factory=dict)
-    changes: dict[str, list[Any]] = field(default_factory=dict)
+    device: Device = field(default_factory=Device)
+    changes: Changes = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
-    divergence: dict[str, Any] | None = None
+    divergence: Divergence | None = None
     expectations: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     report: str | None = None
     soak: dict[str, Any] | None = None
 
     COLUMNS: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(("check", "verdict", "recurrence", "next", "reason", "name", "node"), pa.string()),
-        **dict.fromkeys(("run", "rerun", "baseline", "fingerprint", "report"), pa.string()),
+        "check": pa.string(),
+        "verdict": Choice(Verdict),
+        "recurrence": Choice(Recurrence),
+        "next": Choice(Next),
+        **dict.fromkeys(("reason", "name", "node", "run", "rerun", "baseline", "fingerprint", "report"), pa.string()),
         "checked": TIME,
         "exit_code": pa.int64(),
-        **dict.fromkeys(("device", "changes", "metrics", "divergence", "expectations", "notes", "soak"), JSON),
+        "device": Json(Device.from_json),
+        **dict.fromkeys(("changes", "metrics"), JSON),
+        "divergence": Json(Divergence.from_json),
+        **dict.fromkeys(("expectations", "notes", "soak"), JSON),
     }
+
+    @property
+    def headline(self) -> str:
+        return f"{self.verdict} ({self.recurrence})" if self.recurrence else self.verdict

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -12,14 +13,15 @@ import pyarrow as pa
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did_you_mean
 from trainprint.store import claims, parquet
 from trainprint.store.files import open_files
-from trainprint.store.records import ID_PATTERN, Check, Record, Run
+from trainprint.store.records import ID_PATTERN, Check, Record, Run, id_floor
 
 R = TypeVar("R", bound=Record)
 _SUFFIX = ".parquet"
-_SHARED = {"traces": "trace", "rng": "rng"}
 MAX_RECORD_BYTES = 1 << 28
 MAX_TABLE_BYTES = 1 << 33
 MAX_LOG_BYTES = 1 << 24
+# A fleet waits for all its nodes before it reruns any.
+_RERUN_DELAY = timedelta(hours=2)
 _HASH = re.compile(r"[0-9a-f]{64}")
 
 
@@ -53,7 +55,7 @@ class Store:
         table = parquet.decode_bounded(content, self.full_path(path), parquet.MAX_RECORD_ROWS)
         try:
             records = kind.from_table(table)
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RecursionError) as error:
             raise DamagedFileError(f"{self.full_path(path)} is not a {kind.__name__.lower()}: {error}") from error
         if not records:
             raise DamagedFileError(f"{self.full_path(path)} is damaged: it has no rows")
@@ -102,6 +104,18 @@ class Store:
             raise UsageError(f"no run '{reference}' in the store '{self.location}'. 'trainprint runs' lists them.")
         return self.run(found[0])
 
+    def reruns_of(self, run: Run) -> list[Run]:
+        """Return the reruns that followed the run. They are made straight after it, so later runs are not read."""
+        trained = timedelta(milliseconds=sum(run.step_times_ms))
+        ceiling = id_floor(run.started + 3 * trained + _RERUN_DELAY)
+        later = [run_id for run_id in self.ids("runs") if run.run < run_id < ceiling]
+        reruns = []
+        for run_id in later:
+            with suppress(DamagedFileError):
+                if (other := self.run(run_id)).rerun_of == run.run:
+                    reruns.append(other)
+        return reruns
+
     def verify_traces(self, run: Run) -> None:
         for path in shared_paths(run):
             with self.open_verified(path):
@@ -110,6 +124,9 @@ class Store:
     def add_logs(self, run_id: str, logs: dict[str, bytes]) -> None:
         for name, text in logs.items():
             self.files.create(f"logs/{run_id}/{name}", text)
+
+    def log_paths(self, run_id: str) -> list[str]:
+        return [self.full_path(f"logs/{run_id}/{name}") for name in self.files.names(f"logs/{run_id}")]
 
     def logs(self, run_id: str) -> dict[str, str]:
         """Each log's text, by its full path; of a very long one, the end."""
@@ -150,7 +167,8 @@ def run_path(run_id: str) -> str:
 
 
 def shared_paths(run: Run) -> list[str]:
-    paths = (hashed_path(folder, rank[part]) for rank in run.ranks for folder, part in _SHARED.items())
+    """Return the paths of the run's trace and rng files, which equal runs share."""
+    paths = (path for rank in run.ranks for path in (hashed_path("traces", rank.trace), hashed_path("rng", rank.rng)))
     return list(dict.fromkeys(paths))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import types
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +29,6 @@ from trainprint.store.traces import (
 
 MAX_NESTING = 32
 MAX_TRACE_ROWS = 1 << 31
-_RANK_FIELDS = {"rank": int, "host": str, "fingerprint": str, "tensors": int, "trace": str, "rng": str}
 
 
 def vet_fields(record: Record, path: str) -> None:
@@ -36,7 +36,7 @@ def vet_fields(record: Record, path: str) -> None:
     for name, adapter in _adapters(kind).items():
         value = getattr(record, name)
         try:
-            adapter.validate_python(value)
+            adapter.validate_python([value])
         except ValidationError:
             raise DamagedFileError(f"{path} has a value of the wrong type in '{name}'") from None
         if _is_too_deep(value):
@@ -55,11 +55,9 @@ class RunVetter:
         name = f"run {run.run}"
         vet_fields(run, name)
         for rank in run.ranks:
-            if not all(isinstance(rank.get(field), kind) for field, kind in _RANK_FIELDS.items()):
-                raise DamagedFileError(f"{name} has a rank without {', '.join(_RANK_FIELDS)}")
-            if self._trace_facts(rank["trace"]) != (rank["fingerprint"], rank["tensors"]):
-                raise DamagedFileError(f"the trace of {name} does not hash to the fingerprint of rank {rank['rank']}")
-            self._vet_rng(rank["rng"])
+            if self._trace_facts(rank.trace) != (rank.fingerprint, rank.tensors):
+                raise DamagedFileError(f"the trace of {name} does not hash to the fingerprint of rank {rank.rank}")
+            self._vet_rng(rank.rng)
         if run.fingerprint != run_fingerprint(run.ranks) or (run.complete and run.fingerprint is None):
             raise DamagedFileError(f"the traces of {name} do not hash to its fingerprint")
 
@@ -105,7 +103,10 @@ def _key_hash(kind: str, tensor: str, dtype: str, shape: tuple[int, ...]) -> byt
 @functools.cache
 def _adapters(kind: type[Record]) -> dict[str, TypeAdapter[Any]]:
     hints = typing.get_type_hints(kind)
-    return {name: TypeAdapter(hints[name], config=ConfigDict(strict=True)) for name in kind.COLUMNS}
+    config = ConfigDict(strict=True, arbitrary_types_allowed=True, revalidate_instances="always")
+    # In a list, since pydantic takes no configuration for a bare dataclass.
+    lists: dict[str, Any] = {name: types.GenericAlias(list, hints[name]) for name in kind.COLUMNS}
+    return {name: TypeAdapter(hint, config=config) for name, hint in lists.items()}
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -103,7 +103,7 @@ def _prefix(run: Run) -> str:
 
 
 def _device(run: Run) -> str:
-    return str(run.device.get("name", ""))
+    return run.device.name or ""
 
 
 def _timings(run: Run, times: list[float]) -> dict[str, list[float]]:

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.core.job_dir import ANSWER, LOST_CONTACT, ROLL_CALL, JobDir, RankInfo
 from trainprint.core.plan import Plan
-from trainprint.recorder.spool import Spool, Summary
+from trainprint.recorder.sink import Summary
+from trainprint.recorder.spool import Spool
 
 if TYPE_CHECKING:
     from trainprint.core.settings import Settings
@@ -59,7 +60,7 @@ def main(folder: Path, rank_info: RankInfo | None, *, is_only: bool = True) -> i
         workload = build_workload(job.settings)
         prepared = parquet.decode((folder / DATA_FILE).read_bytes(), "the prepared data") if job.data_hash else None
         training = Training(job.settings, workload, prepared, parallelism)
-        recorder = training.build_recorder(plan, {"data": job.data_hash, **_users_code(job.settings)})
+        recorder = training.build_recorder(plan, Spool(folder), {"data": job.data_hash, **_users_code(job.settings)})
         hooks = Hooks(recorder)
         trace_operators(recorder, hooks)
         hooks.install()

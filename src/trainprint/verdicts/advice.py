@@ -1,14 +1,10 @@
-"""The words that every form of a verdict shares."""
+"""What each next action means, in words."""
 
-from trainprint.store.records import Check
+from trainprint.core.verdict import Next
 
 ADVICE = {
-    "none": "Nothing to do.",
-    "retry": "Mend the cause, and run it again. This is not a pass.",
-    "review": "Somebody should look at this. It does not point to the hardware.",
-    "drain": "Drain this node.",
+    Next.NONE: "Nothing to do.",
+    Next.RETRY: "Fix the cause and run it again. This is not a pass.",
+    Next.REVIEW: "Someone should look at this. The evidence is not enough to drain a node.",
+    Next.DRAIN: "Drain this node.",
 }
-
-
-def headline(check: Check) -> str:
-    return f"{check.verdict} ({check.recurrence})" if check.recurrence else check.verdict

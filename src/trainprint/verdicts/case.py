@@ -1,143 +1,138 @@
-"""Gathers the evidence on a run and its rerun from the store."""
+"""Gathers the evidence on one run and its reruns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
-from trainprint.comparison.alignment import StoredTrace
-from trainprint.comparison.runs import Comparison, compare_runs
+from trainprint.comparison.runs import Comparison
 from trainprint.core.errors import DamagedFileError
-from trainprint.core.settings import BaselineSettings, CheckSettings, Expectations
-from trainprint.store.baselines import Baselines, changes_between
-from trainprint.store.records import Baseline, Run
-from trainprint.store.store import Store
-from trainprint.verdicts.replicas import Split, examine_split
-from trainprint.verdicts.rules import Evidence, Observed, Standing
-from trainprint.verdicts.speed import is_slow
-from trainprint.verdicts.suites import RunOutcomes, passed, validate_run
-
-# A change to any of these is one of what is trained, or of the hardware. check.allow_drift clears neither.
-_NOT_SOFTWARE = ("data", "declared_data", "checkpoint", "script", "module", "arguments", "optimizer")
-_HARDWARE = ("device_type", "device_model", "cpu_vendor", "other_ranks")
-
-
-@dataclass(frozen=True)
-class Policy:
-    baseline: BaselineSettings
-    check: CheckSettings
-    expectations: Expectations
+from trainprint.core.gx import Outcome
+from trainprint.core.platform import FieldKind, field_kind
+from trainprint.store.records import Run
+from trainprint.verdicts.blame import BlamedSplit, blame_split
+from trainprint.verdicts.group import Attempt, Group
+from trainprint.verdicts.rules import Blame, Evidence, Observed
+from trainprint.verdicts.suites import users_outcomes
+from trainprint.verdicts.vote import Reference, Relation, Trust
 
 
 @dataclass(frozen=True)
 class Examined:
     run: Run
-    outcomes: RunOutcomes
-    comparison: Comparison | None
-    """With the baseline, where there is one."""
     observed: Observed
+    comparison: Comparison | None = None
+    """The comparison with the reference, where there is one."""
+    expectations: Sequence[Outcome] = ()
+    """The outcomes of the user's own expectations."""
 
 
+@dataclass(frozen=True)
 class Case:
-    def __init__(self, store: Store, run: Run, rerun: Run | None, policy: Policy) -> None:
-        self.store, self.policy = store, policy
-        self.damage: DamagedFileError | None = None
-        self.baselines: Baselines | None = None
-        self.baseline: Baseline | None = None
-        self.baseline_run: Run | None = None
-        self.between_runs: Comparison | None = None
-        try:
-            self._open_baseline(run)
-            self.first = self._examine(run)
-            self.second = self._examine(rerun) if rerun else None
-            self.between_runs = compare_runs(StoredTrace(store, run), StoredTrace(store, rerun)) if rerun else None
-        except DamagedFileError as error:
-            self.damage = error
-            self.first, self.second = Examined(run, RunOutcomes([], [], []), None, Observed(run.complete)), None
-        self.changes: dict[str, list[Any]] = (
-            changes_between(self.baseline.platform, run.platform) if self.baseline else {}
-        )
+    group: Group
+    attempt: Attempt
+    reference: Reference
+    examined: list[Examined]
+    """The run, followed by its reruns."""
+    disagreement: Comparison | None = None
+    """The first comparison of the run with a rerun that is not equal."""
+    damage: DamagedFileError | None = None
 
     @property
-    def suspect(self) -> Examined:
-        """The run that the verdict is about: the rerun, if it alone went wrong."""
-        first, second = self.first, self.second
-        if second is None or first.run.replica_split:
-            return first
-        if second.run.replica_split:
-            return second
-        if first.observed.miscomputed:
-            return first
-        return second if second.observed.miscomputed or (first.observed.equal and not second.observed.equal) else first
+    def reference_run(self) -> Run | None:
+        return self.group.runs[self.reference.run] if self.reference.run else None
+
+    @cached_property
+    def subject(self) -> Examined:
+        """The run that the verdict is about. That is a rerun if the rerun alone went wrong."""
+
+        def urgency(each: Examined) -> tuple[bool, ...]:
+            return not each.observed.replicas_agree, each.observed.miscomputed, not each.observed.equal
+
+        return max(self.examined, key=urgency)
+
+    @cached_property
+    def split(self) -> BlamedSplit | None:
+        has_healthy_run = any(each.observed.replicas_agree for each in self.examined)
+        return blame_split(self.subject.run, self.disagreement if has_healthy_run else None)
+
+    @cached_property
+    def peers_agree(self) -> bool:
+        return self.damage is None and self.group.vote.is_in_majority(self.group.ballots(self.attempt)[0])
 
     @property
-    def split(self) -> Split | None:
-        """Where the suspect's replicas disagree."""
-        run = self.suspect.run
-        if run.replica_split is None:
-            return None
-        both_split = self.second is not None and self.first.run.replica_split and self.second.run.replica_split
-        return examine_split(run, None if both_split else self.between_runs)
+    def candidate(self) -> Run:
+        """The run that would become the baseline. All the nodes of a majority name the same one."""
+        majority = self.group.vote.majority if self.peers_agree else None
+        return self.group.runs[majority.run] if majority else self.attempt.run
 
-    def evidence(self, *, can_rerun: bool) -> Evidence:
-        run, baseline = self.first.run, self.baseline
+    @cached_property
+    def evidence(self) -> Evidence:
+        run, policy = self.attempt.run, self.group.policy
         return Evidence(
-            baseline=self._standing(),
-            run=self.first.observed,
-            rerun=self.second.observed if self.second else None,
-            runs_agree=self.between_runs is not None and self.between_runs.equal,
-            can_rerun=can_rerun and not run.dry,
-            strict=run.workload.get("determinism") == "strict",
-            may_create_baseline=self.policy.baseline.missing == "create",
-            fit_as_baseline=run.unfit_as_baseline is None,
-            baseline_is_unconfirmed=baseline is not None and baseline.provisional and baseline.node != run.node,
-            drift_is_allowed=self.policy.check.allow_drift and self.why_drift_stands() is None,
-            replica_blame=self.split.blame if self.split else "one_host",
+            self.reference,
+            [each.observed for each in self.examined],
+            runs_agree=self.disagreement is None,
+            runs_compute_differently=self.disagreement is not None and self.disagreement.origin == "computation",
+            peers_agree=self.peers_agree,
+            can_rerun=self.attempt.can_rerun and not run.dry,
+            strict=run.workload.is_strict,
+            may_create_baseline=policy.baseline.missing == "create",
+            fit_as_baseline=self.candidate.unfit_as_baseline is None,
+            needs_second_node=policy.needs_second_node,
+            drift_is_allowed=policy.check.allow_drift and self.why_drift_is_refused() is None,
+            replica_blame=self.split.blame if self.split else Blame.ONE_NODE,
         )
 
-    def why_drift_stands(self) -> str | None:
-        """What keeps check.allow_drift from clearing this difference."""
-        comparison, limit = self.first.comparison, self.policy.check.drift_rtol
-        if comparison is None or not self.changes:
-            return "no change of software is known that would explain it"
-        if changed := [name for name in self.changes if name.partition(":")[0] in (*_NOT_SOFTWARE, *_HARDWARE)]:
-            return f"it clears software alone, and {changed[0]} changed"
-        if not comparison.inputs_equal or "input" not in StoredTrace(self.store, self.first.run).kinds:
+    def why_drift_is_refused(self) -> str | None:
+        """Say what keeps `check.allow_drift` from accepting this difference."""
+        comparison, limit = self.examined[0].comparison, self.group.policy.check.drift_rtol
+        if comparison is None or self.reference.relation is not Relation.OTHER_PLATFORM:
+            return "no known change of software explains it"
+        if changed := [name for name in self.group.changes if field_kind(name) is not FieldKind.SOFTWARE]:
+            return f"it accepts changes of software only, and {changed[0]} changed"
+        if not comparison.inputs_equal or "input" not in self.attempt.run.workload.kinds:
             return "the inputs and initial weights are not known to be equal"
         if comparison.size is None or comparison.origin != "computation":
-            return "the difference could not be sized"
-        return (
-            f"its size, {comparison.size:.2g}, is over check.drift_rtol={limit:g}" if comparison.size > limit else None
-        )
+            return "the size of the difference could not be measured"
+        if comparison.size > limit:
+            return f"its size, {comparison.size:.2g}, is over check.drift_rtol={limit:g}"
+        return None
 
-    def _open_baseline(self, run: Run) -> None:
-        self.store.verify_traces(run)
-        self.baselines = Baselines.of(self.store, run.workload)
-        self.baseline = self.baselines.nearest(run.platform)
-        if self.baseline:
-            self.baseline_run = self.store.run(self.baseline.run)
-            if self.baseline_run.fingerprint != self.baseline.fingerprint:
-                raise DamagedFileError(f"run {self.baseline.run} is not the one that was made the baseline")
 
-    def _standing(self) -> Standing:
-        if self.damage:
-            return "damaged"
-        if self.baseline is None:
-            return "missing"
-        if self.baseline.run == self.first.run.run:
-            return "itself"
-        return "other_platform" if self.changes else "same_platform"
+def examine(group: Group, attempt: Attempt) -> Case:
+    """Compare a run and its reruns with their reference, and with each other."""
+    damage = group.damage
+    if damage is None:
+        try:
+            return _examine(group, attempt, group.reference_for(attempt))
+        except DamagedFileError as error:
+            damage = error
+    reference = Reference(Relation.DAMAGED, Trust.OWN, group.baseline_run.run if group.baseline_run else None)
+    return Case(group, attempt, reference, [Examined(attempt.run, Observed(finished=False))], damage=damage)
 
-    def _examine(self, run: Run) -> Examined:
-        baseline = self.baseline_run
-        outcomes = validate_run(run, baseline, self.policy.expectations)
-        comparison = compare_runs(StoredTrace(self.store, baseline), StoredTrace(self.store, run)) if baseline else None
-        observed = Observed(
-            complete=run.complete,
-            finite=passed(outcomes.finiteness),
-            equal=outcomes.equal,
-            miscomputed=comparison is not None and comparison.origin == "computation",
-            stopped_short=run.dry or (baseline is not None and run.last_step < baseline.last_step),
-            slow=baseline is not None and is_slow(run, baseline, self.policy.check.max_slowdown),
-            meets_expectations=passed(outcomes.users),
-            replicas_agree=run.replica_split is None,
-        )
-        return Examined(run, outcomes, comparison, observed)
+
+def _examine(group: Group, attempt: Attempt, reference: Reference) -> Case:
+    reference_run = group.runs[reference.run] if reference.run else None
+    if reference_run is None:
+        # With nothing to compare, this still reads the traces, so that a damaged run never becomes a baseline.
+        group.compare(group.runs[group.vote.majority.run] if group.vote.majority else attempt.run, attempt.run)
+    examined = [_examine_run(group, attempt, run, reference_run) for run in attempt.runs]
+    between = (group.compare(attempt.run, rerun) for rerun in attempt.reruns)
+    return Case(group, attempt, reference, examined, next((each for each in between if not each.equal), None))
+
+
+def _examine_run(group: Group, attempt: Attempt, run: Run, reference: Run | None) -> Examined:
+    comparison = group.compare(reference, run) if reference else None
+    is_tested = attempt.is_latest and run is attempt.run
+    outcomes = users_outcomes(run, reference, group.policy.expectations) if is_tested else []
+    has_changed = run is not attempt.run and bool(attempt.run.platform.changes_to(run.platform))
+    observed = Observed(
+        finished=run.complete and not run.dry and (reference is None or run.last_step >= reference.last_step),
+        finite=not run.nonfinite,
+        equal=comparison is not None and comparison.equal,
+        miscomputed=comparison is not None and comparison.origin == "computation" and not has_changed,
+        slow=group.pace is not None and group.pace.is_exceeded_by(run),
+        meets_expectations=all(outcome.success for outcome in outcomes),
+        replicas_agree=run.replica_split is None,
+    )
+    return Examined(run, observed, comparison, outcomes)

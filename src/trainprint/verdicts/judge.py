@@ -1,75 +1,132 @@
-"""The verdict on a run: evidence, decision, and the move of the baseline that follows from it."""
+"""Gives each run of a group its verdict, and moves the baseline where the verdicts call for it."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 
+from trainprint.core.places import Divergence
+from trainprint.core.verdict import Verdict
 from trainprint.store.records import Check, Run, new_id
 from trainprint.store.store import Store
-from trainprint.verdicts.case import Case, Policy
+from trainprint.verdicts.blame import nodes_of_ranks
+from trainprint.verdicts.case import Case, examine
+from trainprint.verdicts.group import Attempt, Group, read_group
+from trainprint.verdicts.notes import notes_on
+from trainprint.verdicts.policy import Policy
 from trainprint.verdicts.reasons import reason
-from trainprint.verdicts.rules import Decision, decide
+from trainprint.verdicts.rules import Decision, Rule, decide, needs_rerun
+from trainprint.verdicts.suites import standard_outcomes
+
+_REPLICA_RULES = (Rule.CORRUPT_REPLICA, Rule.REPLICAS_DRIFT, Rule.REPLICAS_DIFFER, Rule.EITHER_REPLICA)
 
 
-def judge(store: Store, run: Run, policy: Policy, *, rerun: Run | None = None, can_rerun: bool) -> Check | None:
-    """None when a rerun is needed first. The caller stores the check."""
+@dataclass(frozen=True)
+class JudgedCase:
+    case: Case
+    decision: Decision
+
+    @property
+    def needs_rerun(self) -> bool:
+        return needs_rerun(self.case.evidence, self.decision)
+
+    @property
+    def divergence(self) -> Divergence | None:
+        case, rule = self.case, self.decision.rule
+        if case.split and rule in _REPLICA_RULES:
+            return case.split.split.divergence
+        comparison = case.disagreement if rule is Rule.RUNS_DISAGREE else case.subject.comparison
+        return comparison.divergence if comparison else None
+
+    @cached_property
+    def suspects(self) -> list[str]:
+        """The nodes that the evidence points to."""
+        subject, split, rule = self.case.subject, self.case.split, self.decision.rule
+        if rule is Rule.CORRUPT and subject.comparison and subject.comparison.first_ranks:
+            return nodes_of_ranks(subject.run, subject.comparison.first_ranks)
+        if split and rule in (Rule.CORRUPT_REPLICA, Rule.EITHER_REPLICA):
+            return nodes_of_ranks(subject.run, split.split.suspects)
+        if rule is Rule.EITHER_NODE and self.case.reference_run:
+            return [*subject.run.nodes, *self.case.reference_run.nodes]
+        return subject.run.nodes if self.decision.verdict in (Verdict.CORRUPT, Verdict.SLOW) else []
+
+    def to_check(self, check_id: str, checked: datetime) -> Check:
+        case, decision, run = self.case, self.decision, self.case.subject.run
+        node, device = run.lead_node, run.device
+        if decision.verdict is Verdict.CORRUPT and self.divergence:
+            node, device = self.suspects[0], run.rank(self.divergence.rank).device or device
+        other = next((each for each in case.attempt.runs if each is not run), None)
+        return Check(
+            check=check_id,
+            checked=checked,
+            verdict=decision.verdict,
+            recurrence=decision.recurrence,
+            next=decision.next_action(self.suspects),
+            exit_code=decision.exit_code,
+            reason=reason(decision, case),
+            name=run.name,
+            node=node,
+            run=run.run,
+            rerun=other.run if other else None,
+            baseline=case.candidate.run if decision.rule is Rule.BASELINED else case.reference.run,
+            fingerprint=run.fingerprint,
+            device=device,
+            changes=case.group.changes,
+            metrics=run.metrics,
+            divergence=self.divergence,
+            notes=notes_on(decision, case),
+        )
+
+
+def judge_group(store: Store, attempts: Sequence[Attempt], policy: Policy) -> list[JudgedCase]:
+    """Judge runs of one workload on one platform. The baseline stays as it is while any of them needs a rerun."""
     while True:
-        case = Case(store, run, rerun, policy)
-        decision = decide(case.evidence(can_rerun=can_rerun))
-        if decision is None:
-            return None
-        # If another node moved the baseline meanwhile, the run must be held to that one.
-        if _move_baseline(case, decision):
-            return _check(case, decision)
+        group = read_group(store, attempts, policy)
+        cases = [examine(group, attempt) for attempt in attempts]
+        judged = [JudgedCase(case, decide(case.evidence)) for case in cases]
+        # If another node has moved the baseline meanwhile, the runs must be compared with the new one.
+        if any(each.needs_rerun for each in judged) or _move_baseline(group, judged):
+            return judged
 
 
-def _move_baseline(case: Case, decision: Decision) -> bool:
-    run, baseline, state = case.first.run, case.baseline, case.baselines
-    if state is None:
+def judge(store: Store, attempt: Attempt, policy: Policy) -> Check | None:
+    """Judge one run, or return None if it must be run again first. The caller stores the check."""
+    (judged,) = judge_group(store, [attempt], policy)
+    if judged.needs_rerun:
+        return None
+    case, subject = judged.case, judged.case.subject
+    outcomes = [] if case.damage else standard_outcomes(subject.run, case.reference_run, subject.comparison)
+    expectations = [asdict(outcome) for outcome in (*outcomes, *case.examined[0].expectations)]
+    return replace(judged.to_check(new_id(), datetime.now(UTC)), expectations=expectations)
+
+
+def _move_baseline(group: Group, judged: Sequence[JudgedCase]) -> bool:
+    """Create, confirm or inherit the baseline. Return False if another writer moved it first."""
+    latest = [each for each in judged if each.case.attempt.is_latest]
+    if group.baselines is None:
         return True
-    if decision.rule == "baselined":
-        return bool(state.move(run, run.platform, action="create", provisional=True, reason="the first run"))
-    if decision.rule != "match" or run.faulted:
+    if first := next((each.case for each in latest if each.decision.rule is Rule.BASELINED), None):
+        run, why = first.candidate, _why(group) if first.peers_agree else "the first run"
+        return bool(
+            group.baselines.move(run, run.platform, action="create", provisional=not first.peers_agree, reason=why)
+        )
+
+    baseline, majority = group.baseline, group.vote.majority
+    matched = [each.case for each in latest if each.decision.rule is Rule.MATCH and not each.case.attempt.run.faulted]
+    if not (baseline and group.baseline_run and matched) or (
+        majority and not any(each.peers_agree for each in matched)
+    ):
         return True
-    assert baseline is not None and case.baseline_run is not None
-    provisional = baseline.provisional and baseline.node == run.node
-    if not case.changes and provisional == baseline.provisional:
+    runs: list[Run] = [each.attempt.run for each in matched]
+    provisional = baseline.provisional and all(run.lead_node == group.baseline_run.lead_node for run in runs)
+    if not group.changes and provisional == baseline.provisional:
         return True
-    action, platform = ("inherit", run.platform) if case.changes else ("confirm", baseline.platform)
-    why = f"run {run.run} on {run.node} matched"
-    return bool(state.move(case.baseline_run, platform, action=action, provisional=provisional, reason=why))
+    action, platform = ("inherit", runs[0].platform) if group.changes else ("confirm", baseline.platform)
+    why = _why(group) if majority else f"run {runs[0].run} on {runs[0].lead_node} matched"
+    return bool(group.baselines.move(group.baseline_run, platform, action=action, provisional=provisional, reason=why))
 
 
-def _check(case: Case, decision: Decision) -> Check:
-    suspect = case.suspect
-    run, outcomes = suspect.run, suspect.outcomes
-    other = case.second if suspect is case.first else case.first
-    comparison = case.between_runs if decision.rule == "runs_disagree" else suspect.comparison
-    divergence = case.split.divergence if case.split and decision.rule == "replicas" else None
-    divergence = divergence or (comparison.divergence if comparison else None)
-    node, device = run.node, run.device
-    if divergence and decision.verdict == "corrupt":
-        # What is drained is the host where it began, not all that took part.
-        began = next(entry for entry in run.ranks if entry["rank"] == divergence.rank)
-        device = began.get("device", device)
-        node = (divergence.host or node) if len({entry["host"] for entry in run.ranks}) > 1 else node
-    return Check(
-        check=new_id(),
-        checked=datetime.now(UTC),
-        verdict=decision.verdict,
-        recurrence=decision.recurrence,
-        next=decision.next,
-        exit_code=decision.exit_code,
-        reason=reason(decision, case),
-        name=run.name,
-        node=node,
-        run=run.run,
-        rerun=other.run.run if other else None,
-        baseline=case.baseline.run if case.baseline else run.run if decision.verdict == "baselined" else None,
-        fingerprint=run.fingerprint,
-        device=device,
-        changes=case.changes,
-        metrics=run.metrics,
-        divergence=asdict(divergence) if divergence else None,
-        expectations=[asdict(each) for each in (*outcomes.equality, *outcomes.finiteness, *outcomes.users)],
-        notes=run.notes,
-    )
+def _why(group: Group) -> str:
+    vote = group.vote
+    assert vote.majority is not None
+    return f"{len(vote.votes[vote.majority.bits])} of {vote.voter_count} nodes agree"

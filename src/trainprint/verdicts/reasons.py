@@ -1,137 +1,235 @@
-"""A decision in words: what was found, and what to do about it."""
+"""Puts a decision into words. Nodes with the same evidence get the same words, so that a table can list them once."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from typing import Any, assert_never
 
-from trainprint.store.baselines import all_baselines, workload_changes
+from trainprint.core.platform import Changes
+from trainprint.core.verdict import Recurrence
 from trainprint.store.records import Run
 from trainprint.verdicts.case import Case
-from trainprint.verdicts.rules import Decision
-from trainprint.verdicts.speed import slowdown
+from trainprint.verdicts.rules import Blame, Decision, Rule
+from trainprint.verdicts.speed import step_time
+from trainprint.verdicts.vote import QUORUM, Relation
 
-RECURRENCES = {
-    "transient": "Of two runs, one matched the baseline and one did not: the fault comes and goes.",
-    "persistent": "A rerun gave the same wrong bits.",
-    "intermittent": "A rerun gave other wrong bits.",
-    None: "There is no finished rerun to tell whether it recurs.",
-}
 # The relative spacing of each precision's numbers: one rounding moves a value by up to half of it.
-ROUNDING = {"fp32": 2**-23, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7, "fp8": 2**-3}
+_ROUNDING = {"fp32": 2**-23, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7, "fp8": 2**-3}
+_MAX_CHANGES_NAMED = 4
+_MAX_RANKS_NAMED = 8
+_AUDIT = "'trainprint audit' looks for the cause."
 
 
 def reason(decision: Decision, case: Case) -> str:
-    run, baseline, comparison = case.suspect.run, case.baseline, case.suspect.comparison
-    difference = comparison.reason if comparison else ""
+    run, group = case.subject.run, case.group
+    difference = case.subject.comparison.reason if case.subject.comparison else ""
     match decision.rule:
-        case "damaged":
+        case Rule.MATCH:
+            inherited = f" This platform is new ({format_changes(group.changes)})." if group.changes else ""
+            return f"{_equal_digests(case)}{inherited}"
+        case Rule.BASELINED:
             return (
-                f"{case.damage}. Nothing was compared. Restore the file; or delete it, record a run on a node that you "
-                "trust, and promote that."
+                f"{_who_agrees(case)} is now the baseline. Nothing was compared with it yet.{_nearest_workload(case)}"
             )
-        case "no_baseline":
-            return (
-                f"This workload has no baseline, and baseline.missing=fail.{_nearest_workload(case)} To accept this "
-                f"run: trainprint baseline promote {run.run}"
-            )
-        case "match":
-            inherited = f" This platform is new ({format_changes(case.changes)})." if case.changes else ""
-            return f"All {sum(rank['tensors'] for rank in run.ranks):,} digests equal the baseline's.{inherited}"
-        case "slow":
-            assert case.baseline_run is not None
-            runs = [each.run for each in (case.first, case.second) if each]
-            figures = " and, on a rerun, ".join(f"{slowdown(each, case.baseline_run):.0%}" for each in runs)
-            limit = case.policy.check.max_slowdown
-            return f"The bits match, but steps take {figures} longer than the baseline's (check.max_slowdown={limit})."
-        case "unmet":
-            return f"An expectation of yours fails: {next(o for o in case.first.outcomes.users if not o.success)}."
-        case "corrupt":
-            return f"{difference} {RECURRENCES[decision.recurrence]}"
-        case "replicas":
-            assert case.split is not None
-            recurs = {"transient": " In one run of two they agreed.", "persistent": " A rerun gave the same bits."}
-            return case.split.words + recurs.get(decision.recurrence or "", "")
-        case "either_node":
-            assert baseline is not None
-            return (
-                f"{difference} {run.node} repeats these bits, and the baseline is {baseline.node}'s alone, so either "
-                "may be at fault. Run a third node."
-            )
-        case "unfinished":
-            return _unfinished(case)
-        case "runs_disagree":
-            assert case.between_runs is not None
-            return f"Two runs on this node disagree. {case.between_runs.reason} 'trainprint audit' looks for the cure."
-        case "differs_without_rerun":
-            return f"It differs from the baseline on the same platform. {difference}"
-        case "nonfinite":
-            return _nonfinite(run)
-        case "drift" | "allowed_drift":
-            return f"{_drift(case)} {difference}{_drift_size(case)} {_drift_advice(decision, case)}"
-        case "unfit":
-            return f"This workload has no baseline, and this run cannot be one: {run.unfit_as_baseline}."
-        case "itself":
+        case Rule.IS_BASELINE:
             return "This run is the baseline, so nothing was compared."
-    agreed = "Two runs agree, and the first" if case.second else "This run"
-    return f"{agreed} is now the workload's baseline. Nothing was compared with it yet.{_nearest_workload(case)}"
+        case Rule.CORRUPT:
+            return f"{difference} {_recurrence(decision, case)}"
+        case Rule.CORRUPT_REPLICA | Rule.REPLICAS_DRIFT | Rule.REPLICAS_DIFFER | Rule.EITHER_REPLICA:
+            return _replicas(decision, case)
+        case Rule.SLOW:
+            assert group.pace is not None
+            times = " and, on a rerun, ".join(f"{step_time(each.run):,.1f} ms" for each in case.examined)
+            return (
+                f"The bits pass, but a step takes {times}, against {group.pace.typical_ms:,.1f} ms for "
+                f"{group.pace.source}. The limit is {group.pace.max_slowdown:.0%} longer (check.max_slowdown)."
+            )
+        case Rule.UNMET:
+            failed = next(outcome for outcome in case.examined[0].expectations if not outcome.success)
+            return f"One of your expectations failed: {failed}."
+        case Rule.NONFINITE:
+            return _nonfinite(run)
+        case Rule.DRIFT | Rule.ALLOWED_DRIFT:
+            return _drift(decision, case)
+        case Rule.RUNS_DISAGREE:
+            assert case.disagreement is not None
+            count = "Two" if len(case.examined) == 2 else "Three"
+            return f"{count} runs on this node disagree. {case.disagreement.reason} {_AUDIT}"
+        case Rule.NODES_DISAGREE if group.vote.node_count > 1:
+            return f"No two of {group.vote.voter_count:,} nodes agree, so the workload does not repeat. {_AUDIT}"
+        case Rule.NODES_DISAGREE:
+            return f"This node's own runs disagree, and no other node is on its platform. {_AUDIT}"
+        case Rule.DIFFERS:
+            mode = "" if run.workload.is_strict else " The run was not made with deterministic algorithms."
+            return f"It differs from {_reference_name(case)} on the same platform. {difference}{mode}"
+        case Rule.DAMAGED:
+            return (
+                f"{case.damage}. Nothing was compared. Restore the file, or else delete it, record a run on a node "
+                "that you trust, and make that run the baseline."
+            )
+        case Rule.UNFINISHED:
+            return _unfinished(case)
+        case Rule.SUPERSEDED:
+            return "The baseline has moved since this run was made. Run the node again."
+        case Rule.NO_BASELINE:
+            nearest = _nearest_workload(case)
+            return f"This workload has no baseline, and baseline.missing=fail.{nearest} To accept it: {_promote(case)}"
+        case Rule.UNFIT_AS_BASELINE:
+            return f"This workload has no baseline, and this run cannot be one: {case.candidate.unfit_as_baseline}."
+        case Rule.NO_SECOND_NODE:
+            return _no_second_node(case)
+        case Rule.EITHER_NODE:
+            assert case.reference_run is not None
+            return (
+                f"{difference} Only {case.reference_run.lead_node} has given the baseline's bits, so either node may "
+                "be at fault. Run a third node."
+            )
+        case Rule.BASELINE_CONTESTED:
+            return (
+                f"{_agreeing_nodes(case)} agree with each other, but not with the baseline. Suspect the baseline or an "
+                f"unrecorded change. {difference} If the nodes are right: {_promote(case)}"
+            )
+        case Rule.TIE:
+            voters = group.vote.voter_count
+            return f"The {voters:,} nodes on this platform disagree, and none has a majority. Run more nodes."
+        case _:
+            assert_never(decision.rule)
 
 
-def format_changes(changes: Mapping[str, list[Any]], most: int = 4) -> str:
-    words = [f"{name}: {shown(before)} -> {shown(after)}" for name, (before, after) in changes.items()]
-    return "; ".join(words[:most]) + (f"; and {len(words) - most} more" if len(words) > most else "")
+def format_changes(changes: Changes) -> str:
+    words = [f"{name}: {_format_value(before)} -> {_format_value(after)}" for name, (before, after) in changes.items()]
+    more = f"; and {len(words) - _MAX_CHANGES_NAMED} more" if len(words) > _MAX_CHANGES_NAMED else ""
+    return "; ".join(words[:_MAX_CHANGES_NAMED]) + more
 
 
-def shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return "unset" if value is None else str(value)
 
 
-def format_size(size: float | None, precision: str | None) -> str:
-    if size is None:
-        return ""
-    rounding = f"; one rounding in {precision} is {ROUNDING[precision]:.1e}" if precision in ROUNDING else ""
-    return f" Loss and norms differ by at most {size:.1e}, relatively{rounding}."
+def _equal_digests(case: Case) -> str:
+    run, comparison = case.attempt.run, case.examined[0].comparison
+    if comparison and case.reference_run and case.reference_run.fingerprint != run.fingerprint:
+        return comparison.reason
+    return f"All {sum(rank.tensors for rank in run.ranks):,} digests equal the baseline's."
+
+
+def _reference_name(case: Case) -> str:
+    if case.group.baseline and case.reference.run == case.group.baseline.run:
+        return "the baseline"
+    return "its peers" if case.group.vote.node_count > 1 else "this node's other runs"
+
+
+def _agreeing_nodes(case: Case) -> str:
+    vote = case.group.vote
+    count = len(vote.votes.get(case.group.ballots(case.attempt)[0].bits, ()))
+    return f"{count:,} of {vote.voter_count:,} nodes on this platform"
+
+
+def _who_agrees(case: Case) -> str:
+    if case.peers_agree:
+        return f"{_agreeing_nodes(case)} agree, and one of their runs"
+    return "Two runs agree, and the first" if case.attempt.reruns else "This run"
+
+
+def _promote(case: Case) -> str:
+    return f"trainprint baseline promote {case.candidate.run}"
+
+
+def _recurrence(decision: Decision, case: Case) -> str:
+    match decision.recurrence:
+        case Recurrence.TRANSIENT if len(case.examined) > 2:
+            return "Of three runs, two agree and one does not: the fault comes and goes."
+        case Recurrence.TRANSIENT:
+            return f"Of two runs, one matched {_reference_name(case)} and one did not: the fault comes and goes."
+        case Recurrence.PERSISTENT:
+            return "A rerun gave the same wrong bits."
+        case Recurrence.INTERMITTENT:
+            return "A rerun gave other wrong bits."
+    return "There is no finished rerun to tell whether it recurs."
+
+
+def _replicas(decision: Decision, case: Case) -> str:
+    assert case.split is not None
+    run, split = case.subject.run, case.split.split
+    named = ", ".join(f"rank {rank} on {run.rank(rank).host}" for rank in split.suspects[:_MAX_RANKS_NAMED])
+    sentences = [f"The replicas must hold the same bits, but they differ from {split.divergence.describe()}."]
+    if len(split.suspects) > 1:
+        sentences.append(f"These differ from each other, and nothing tells which is wrong: {named}.")
+    else:
+        sentences.append(f"The one that differs is {named}.")
+    if case.split.blame is Blame.PLATFORM:
+        sentences.append(f"They run on different platforms ({split.unlike}): make them alike.")
+    elif decision.rule is Rule.EITHER_REPLICA:
+        sentences.append("Check each host on its own, or add a third.")
+    if decision.recurrence is Recurrence.TRANSIENT:
+        sentences.append("In one run of two they agreed.")
+    elif decision.recurrence is Recurrence.PERSISTENT:
+        sentences.append("A rerun gave the same bits.")
+    return " ".join(sentences)
 
 
 def _unfinished(case: Case) -> str:
-    for label, examined in (("run", case.first), ("rerun", case.second)):
-        if examined and not examined.run.complete:
-            logs = list(case.store.logs(examined.run.run))
-            kept = f" Its log is {logs[0]}" if len(logs) == 1 else f" Its logs are beside {logs[0]}" if logs else ""
-            return f"The {label} did not finish: {(examined.run.error or examined.run.status).rstrip('.')}.{kept}"
-    if case.first.run.dry:
-        return "The dry run took its one step, which is too little to pass. Run again without dry_run."
-    assert case.baseline_run is not None
-    last = min(each.run.last_step for each in (case.first, case.second) if each)
-    return f"The training stopped after step {last}, and the baseline goes on to {case.baseline_run.last_step}."
+    for run in case.attempt.runs:
+        if not run.complete:
+            return describe_failure(run, "run" if run is case.attempt.run else "rerun") + _where_logs_are(case, run)
+    if case.attempt.run.dry:
+        return "A dry run takes one step, which is too little to pass. Run again without dry_run."
+    assert case.reference_run is not None
+    last = min(run.last_step for run in case.attempt.runs)
+    return f"The training stopped after step {last}, but the baseline ends at step {case.reference_run.last_step}."
+
+
+def describe_failure(run: Run, noun: str = "run") -> str:
+    cause = (run.error or run.status).rstrip(".")
+    return f"Nothing was run: {cause}." if run.status == "unavailable" else f"The {noun} did not finish: {cause}."
+
+
+def _where_logs_are(case: Case, run: Run) -> str:
+    logs = case.group.store.log_paths(run.run)
+    if not logs:
+        return ""
+    return f" Its log is {logs[0]}" if len(logs) == 1 else f" Its logs are beside {logs[0]}"
 
 
 def _nonfinite(run: Run) -> str:
-    steps = [step for step, loss in enumerate(run.losses, run.first_step) if loss is not None and loss - loss != 0]
-    where = f"the loss, first at step {steps[0]}" if steps else "the weights"
+    losses = enumerate(run.losses, run.first_step)
+    step = next((step for step, loss in losses if loss is not None and not math.isfinite(loss)), None)
+    where = "the weights" if step is None else f"the loss, first at step {step}"
     return f"There is NaN or infinity in {where}. Look at the learning rate, the precision and the data."
 
 
-def _drift(case: Case) -> str:
-    repeats = "Two runs agree with each other, but not" if case.second else "The run does not agree"
-    changed = f"Changed: {format_changes(case.changes)}." if case.changes else "No recorded field has changed."
-    return f"{repeats} with the baseline. {changed}"
+def _no_second_node(case: Case) -> str:
+    if case.group.baseline is None:
+        return f"There is no baseline, and a vote takes {QUORUM} nodes on one platform. To trust it: {_promote(case)}"
+    if case.reference.relation is Relation.ITSELF and not case.group.baseline.provisional:
+        return "This run is the baseline itself, so nothing was compared. Run the node again."
+    return "The baseline is this node's own, and no other node has confirmed it. Run more nodes, or promote it."
 
 
-def _drift_size(case: Case) -> str:
-    comparison = case.first.comparison
-    return format_size(comparison.size if comparison else None, case.first.run.workload.get("precision"))
-
-
-def _drift_advice(decision: Decision, case: Case) -> str:
-    if decision.rule == "allowed_drift":
-        return "check.allow_drift accepts that."
-    stands = case.why_drift_stands() if case.policy.check.allow_drift else None
-    refusal = f"check.allow_drift does not accept it: {stands}. " if stands else ""
-    return f"{refusal}If the change is meant: trainprint baseline promote {case.first.run.run}"
+def _drift(decision: Decision, case: Case) -> str:
+    comparison, changes = case.examined[0].comparison, case.group.changes
+    assert comparison is not None
+    if case.peers_agree:
+        who = f"{_agreeing_nodes(case)} agree with each other, but not"
+    else:
+        who = "Two runs agree with each other, but not" if case.attempt.reruns else "The run does not agree"
+    sentences = [f"{who} with {_reference_name(case)}."]
+    sentences.append(f"Changed: {format_changes(changes)}." if changes else "No field of the platform has changed.")
+    sentences.append(comparison.reason)
+    if comparison.size is not None:
+        precision = case.attempt.run.workload.get("precision")
+        rounding = f"; one rounding in {precision} is {_ROUNDING[precision]:.1e}" if precision in _ROUNDING else ""
+        sentences.append(
+            f"The relative difference of the loss and the norms is at most {comparison.size:.1e}{rounding}."
+        )
+    if decision.rule is Rule.ALLOWED_DRIFT:
+        return " ".join([*sentences, "check.allow_drift accepts that."])
+    if case.group.policy.check.allow_drift and (refusal := case.why_drift_is_refused()):
+        sentences.append(f"check.allow_drift does not accept it: {refusal}.")
+    return " ".join([*sentences, f"If the change is intended: {_promote(case)}"])
 
 
 def _nearest_workload(case: Case) -> str:
     """A changed setting makes a new workload, which would otherwise pass unnoticed as a first run."""
-    workload = case.first.run.workload
-    others = [(workload_changes(known.workload, workload), known) for known in all_baselines(case.store)[0]]
-    nearest = min((other for other in others if other[0]), key=lambda other: len(other[0]), default=None)
-    return f" The nearest known workload is '{nearest[1].name}' ({format_changes(nearest[0])})." if nearest else ""
+    if (nearest := case.group.nearest_workload) is None:
+        return ""
+    changes = nearest.workload.changes_to(case.attempt.run.workload)
+    return f" The nearest known workload is '{nearest.name}' ({format_changes(changes)})."

@@ -1,156 +1,247 @@
-"""The rules that turn evidence into a verdict. Nothing here reads or writes anything."""
+"""The rules that turn evidence into a verdict, for a run on its own and for each run of a fleet."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from enum import Enum, auto
 
-# Worst first: several verdicts sum up to the first of these that occurs.
-VERDICTS = ("corrupt", "nonfinite", "nondeterministic", "drift", "slow", "unmet", "inconclusive", "baselined", "match")
-_EXIT_CODES = {"match": 0, "baselined": 0, "inconclusive": 3}
-_NEXT = {"match": "none", "baselined": "none", "inconclusive": "retry", "corrupt": "drain", "slow": "drain"}
+from trainprint.core.verdict import Next, Recurrence, Verdict
+from trainprint.verdicts.vote import QUORUM, Reference, Relation, Trust
 
-Standing = Literal["damaged", "missing", "itself", "same_platform", "other_platform"]
-Blame = Literal["one_host", "several_hosts", "platform"]
+
+class Rule(Enum):
+    """Why a verdict was given. Each rule has its own wording in reasons.py."""
+
+    MATCH = auto()
+    BASELINED = auto()
+    IS_BASELINE = auto()
+    CORRUPT = auto()
+    CORRUPT_REPLICA = auto()
+    SLOW = auto()
+    UNMET = auto()
+    NONFINITE = auto()
+    DRIFT = auto()
+    ALLOWED_DRIFT = auto()
+    REPLICAS_DRIFT = auto()
+    RUNS_DISAGREE = auto()
+    NODES_DISAGREE = auto()
+    DIFFERS = auto()
+    REPLICAS_DIFFER = auto()
+    DAMAGED = auto()
+    UNFINISHED = auto()
+    SUPERSEDED = auto()
+    NO_BASELINE = auto()
+    UNFIT_AS_BASELINE = auto()
+    NO_SECOND_NODE = auto()
+    EITHER_NODE = auto()
+    EITHER_REPLICA = auto()
+    BASELINE_CONTESTED = auto()
+    TIE = auto()
+
+
+_RULES_BY_OUTCOME = {
+    (Verdict.MATCH, Next.NONE): [Rule.MATCH],
+    (Verdict.BASELINED, Next.NONE): [Rule.BASELINED, Rule.IS_BASELINE],
+    (Verdict.CORRUPT, Next.DRAIN): [Rule.CORRUPT, Rule.CORRUPT_REPLICA],
+    (Verdict.SLOW, Next.DRAIN): [Rule.SLOW],
+    (Verdict.UNMET, Next.REVIEW): [Rule.UNMET],
+    (Verdict.NONFINITE, Next.REVIEW): [Rule.NONFINITE],
+    (Verdict.DRIFT, Next.REVIEW): [Rule.DRIFT, Rule.REPLICAS_DRIFT],
+    (Verdict.DRIFT, Next.NONE): [Rule.ALLOWED_DRIFT],
+    (Verdict.NONDETERMINISTIC, Next.REVIEW): [
+        Rule.RUNS_DISAGREE,
+        Rule.NODES_DISAGREE,
+        Rule.DIFFERS,
+        Rule.REPLICAS_DIFFER,
+    ],
+    (Verdict.INCONCLUSIVE, Next.RETRY): [Rule.UNFINISHED, Rule.SUPERSEDED],
+    (Verdict.INCONCLUSIVE, Next.REVIEW): [
+        *(Rule.DAMAGED, Rule.NO_BASELINE, Rule.UNFIT_AS_BASELINE, Rule.NO_SECOND_NODE),
+        *(Rule.EITHER_NODE, Rule.EITHER_REPLICA, Rule.BASELINE_CONTESTED, Rule.TIE),
+    ],
+}
+_OUTCOMES = {rule: outcome for outcome, rules in _RULES_BY_OUTCOME.items() for rule in rules}
+
+
+class Blame(Enum):
+    """What a disagreement between replicas points to."""
+
+    ONE_NODE = auto()
+    SEVERAL_NODES = auto()
+    PLATFORM = auto()
 
 
 @dataclass(frozen=True)
 class Observed:
-    """One run, as held to the baseline."""
+    """How one run compares with the reference."""
 
-    complete: bool = True
+    finished: bool = True
+    """It ended in order, and got as far as the reference did."""
     finite: bool = True
     equal: bool = False
-    """To the baseline, in every digest."""
     miscomputed: bool = False
-    """A digest differs from the baseline's, while all inputs so far were equal."""
-    stopped_short: bool = False
+    """A digest differs, although all inputs up to that point were equal."""
     slow: bool = False
     meets_expectations: bool = True
     replicas_agree: bool = True
 
-    @property
-    def finished(self) -> bool:
-        return self.complete and not self.stopped_short
-
 
 @dataclass(frozen=True)
 class Evidence:
-    baseline: Standing
-    run: Observed
-    rerun: Observed | None = None
-    runs_agree: bool = False
-    """The run and its rerun, in every digest."""
+    reference: Reference
+    runs: Sequence[Observed]
+    """The run, followed by its reruns."""
+    runs_agree: bool = True
+    runs_compute_differently: bool = False
+    """The run and a rerun differ from each other on equal inputs."""
+    peers_agree: bool = False
+    """A majority of the nodes gives the run's bits."""
     can_rerun: bool = True
     strict: bool = True
     may_create_baseline: bool = True
     fit_as_baseline: bool = True
-    baseline_is_unconfirmed: bool = False
-    """It is provisional, and another node's."""
+    needs_second_node: bool = False
     drift_is_allowed: bool = False
-    """The user allows drift, and this one is within the limits."""
-    replica_blame: Blame = "one_host"
-    """Where replicas disagree: what that points at."""
+    replica_blame: Blame = Blame.ONE_NODE
+
+    @property
+    def is_split(self) -> bool:
+        return not all(run.replicas_agree for run in self.runs)
+
+    @property
+    def recurrence(self) -> Recurrence | None:
+        if not any(rerun.finished for rerun in self.runs[1:]):
+            return None
+        if any(run.equal for run in self.runs):
+            return Recurrence.TRANSIENT
+        return Recurrence.PERSISTENT if self.runs_agree else Recurrence.INTERMITTENT
 
 
 @dataclass(frozen=True)
 class Decision:
-    verdict: str
-    rule: str
-    """Which rule gave it, for choosing the words."""
-    recurrence: str | None = None
+    rule: Rule
+    recurrence: Recurrence | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return _OUTCOMES[self.rule][0]
 
     @property
     def exit_code(self) -> int:
-        return 0 if self.rule == "allowed_drift" else exit_code(self.verdict)
+        if self.verdict is Verdict.INCONCLUSIVE:
+            return 3
+        return 0 if _OUTCOMES[self.rule][1] is Next.NONE else 1
 
-    @property
-    def next(self) -> str:
-        if self.rule == "allowed_drift":
-            return "none"
-        # Trying again would give the same answer.
-        needs_a_person = self.rule in ("damaged", "no_baseline", "either_node", "unfit", "replicas")
-        return "review" if needs_a_person and self.verdict != "corrupt" else next_action(self.verdict)
+    def next_action(self, suspects: Sequence[str]) -> Next:
+        """A node is drained only if the evidence singles it out."""
+        action = _OUTCOMES[self.rule][1]
+        return Next.REVIEW if action is Next.DRAIN and len(suspects) != 1 else action
 
 
-def decide(evidence: Evidence) -> Decision | None:
-    """The first rule that applies. None when the run must be run again first."""
-    run, rerun = evidence.run, evidence.rerun
-    runs = [run, rerun] if rerun else [run]
-    is_split = not all(each.replicas_agree for each in runs)
-    if evidence.baseline == "damaged":
-        return Decision("inconclusive", "damaged")
-    if evidence.baseline == "missing" and not evidence.may_create_baseline and run.finished and not is_split:
-        return Decision("inconclusive", "no_baseline")
+def decide(evidence: Evidence) -> Decision:
+    """Judge the bits. A run that would pass on them must also be quick enough."""
+    decision = _decide_on_bits(evidence)
+    is_slow = all(run.slow for run in evidence.runs)
+    return Decision(Rule.SLOW) if decision.exit_code == 0 and is_slow else decision
 
-    awaits_rerun = rerun is None and evidence.can_rerun
-    if (
-        evidence.baseline != "itself"
-        and not is_split
-        and all(each.finished and each.finite and each.equal for each in runs)
-    ):
-        if all(each.slow for each in runs):
-            return None if awaits_rerun else Decision("slow", "slow")
-        return Decision("match", "match") if run.meets_expectations else Decision("unmet", "unmet")
-    if awaits_rerun and (run.finished or run.miscomputed):
+
+def _decide_on_bits(evidence: Evidence) -> Decision:
+    """Apply the first rule that fits."""
+    reference, run = evidence.reference, evidence.runs[0]
+    if reference.relation is Relation.DAMAGED:
+        return Decision(Rule.DAMAGED)
+    if reference.trust is Trust.SUPERSEDED and not evidence.is_split:
+        return Decision(Rule.SUPERSEDED)
+    if _matches(evidence):
+        return Decision(_rule_for_equal_bits(evidence))
+    if fault := _fault(evidence):
+        return fault
+    if evidence.is_split:
+        return _split_replicas(evidence)
+    if not all(each.finished for each in evidence.runs):
+        return Decision(Rule.UNFINISHED)
+    if not evidence.runs_agree:
+        return Decision(Rule.RUNS_DISAGREE)
+    if reference.trust is Trust.UNREPEATABLE:
+        return Decision(Rule.NODES_DISAGREE)
+    if not run.finite:
+        return Decision(Rule.NONFINITE)
+    if reference.trust in (Trust.CONTESTED, Trust.TIED):
+        return Decision(Rule.BASELINE_CONTESTED if reference.trust is Trust.CONTESTED else Rule.TIE)
+    if reference.relation in (Relation.MISSING, Relation.ITSELF):
+        return Decision(_rule_for_first_run(evidence))
+    if reference.relation is Relation.SAME_PLATFORM and len(evidence.runs) == 1:
+        return Decision(Rule.DIFFERS)
+    return Decision(Rule.ALLOWED_DRIFT if evidence.drift_is_allowed and run.meets_expectations else Rule.DRIFT)
+
+
+def needs_rerun(evidence: Evidence, decision: Decision) -> bool:
+    """Say whether one more run of the same job could change the decision, or tell whether a fault recurs."""
+    if not evidence.can_rerun:
+        return False
+    if len(evidence.runs) > 1:
+        # With no reference on this platform, a third run shows which of two is the odd one.
+        is_tied = decision.rule is Rule.RUNS_DISAGREE and evidence.reference.relation is not Relation.SAME_PLATFORM
+        return is_tied and evidence.strict and evidence.runs_compute_differently and len(evidence.runs) < QUORUM
+    if decision.rule is Rule.SLOW or evidence.is_split:
+        return True
+    is_settled = decision.rule in (
+        Rule.DAMAGED,
+        Rule.SUPERSEDED,
+        Rule.NO_BASELINE,
+        Rule.NO_SECOND_NODE,
+        Rule.NODES_DISAGREE,
+    )
+    if is_settled or evidence.peers_agree or _matches(evidence):
+        return False
+    return evidence.runs[0].finished or evidence.runs[0].miscomputed
+
+
+def _matches(evidence: Evidence) -> bool:
+    reference = evidence.reference
+    if reference.relation is Relation.ITSELF or reference.trust is Trust.UNREPEATABLE:
+        return False
+    return all(run.finished and run.finite and run.equal and run.replicas_agree for run in evidence.runs)
+
+
+def _rule_for_equal_bits(evidence: Evidence) -> Rule:
+    if not evidence.runs[0].meets_expectations:
+        return Rule.UNMET
+    return Rule.NO_SECOND_NODE if evidence.needs_second_node and evidence.reference.trust is Trust.OWN else Rule.MATCH
+
+
+def _fault(evidence: Evidence) -> Decision | None:
+    """A wrong bit counts even if the run later crashed, or turned to NaN."""
+    reference = evidence.reference
+    is_comparable = reference.relation is Relation.SAME_PLATFORM and evidence.strict
+    if not (is_comparable and any(run.miscomputed for run in evidence.runs)):
         return None
-
-    miscomputed = evidence.strict and any(each.miscomputed for each in runs)
-    if miscomputed and evidence.baseline == "same_platform":
-        recurrence = _recurrence(evidence)
-        if recurrence == "persistent" and evidence.baseline_is_unconfirmed and not is_split:
-            return Decision("inconclusive", "either_node", recurrence)
-        return Decision("corrupt", "corrupt", recurrence)
-    if is_split:
-        return _on_split_replicas(evidence)
-    if not all(each.finished for each in runs):
-        return Decision("inconclusive", "unfinished")
-    if miscomputed and evidence.baseline == "other_platform" and sum(each.equal for each in runs) == 1:
-        return Decision("corrupt", "corrupt", "transient")
-    if rerun and not evidence.runs_agree:
-        return Decision("nondeterministic", "runs_disagree")
-    if rerun is None and evidence.baseline == "same_platform":
-        return Decision("nondeterministic", "differs_without_rerun")
-    if not run.finite and (rerun or evidence.baseline != "other_platform"):
-        return Decision("nonfinite", "nonfinite")
-    if evidence.baseline in ("same_platform", "other_platform"):
-        allowed = evidence.drift_is_allowed and run.finite and run.meets_expectations
-        return Decision("drift", "allowed_drift" if allowed else "drift")
-    if not run.meets_expectations:
-        return Decision("unmet", "unmet")
-    if not evidence.fit_as_baseline:
-        return Decision("inconclusive", "unfit")
-    return Decision("baselined", "itself" if evidence.baseline == "itself" else "baselined")
+    if reference.trust not in (Trust.CONFIRMED, Trust.OWN, Trust.UNCONFIRMED):
+        return None
+    is_steady = evidence.recurrence in (None, Recurrence.PERSISTENT) and not evidence.is_split
+    if reference.trust is Trust.UNCONFIRMED and is_steady:
+        return Decision(Rule.EITHER_NODE, evidence.recurrence)
+    return Decision(Rule.CORRUPT, evidence.recurrence)
 
 
-def _on_split_replicas(evidence: Evidence) -> Decision:
-    """Replicas are given the same gradients, so on like platforms only a fault can part them."""
-    if evidence.replica_blame == "platform":
-        return Decision("drift", "replicas")
+def _split_replicas(evidence: Evidence) -> Decision:
+    """Replicas are given the same gradients, so on like platforms only a fault can make them differ."""
+    if evidence.replica_blame is Blame.PLATFORM:
+        return Decision(Rule.REPLICAS_DRIFT)
     if not evidence.strict:
-        return Decision("nondeterministic", "replicas")
-    rerun = evidence.rerun
-    recovered = rerun is not None and rerun.finished and (rerun.replicas_agree or evidence.run.replicas_agree)
-    verdict = "corrupt" if evidence.replica_blame == "one_host" else "inconclusive"
-    return Decision(verdict, "replicas", "transient" if recovered else _recurrence(evidence))
+        return Decision(Rule.REPLICAS_DIFFER)
+    has_recovered = evidence.recurrence is not None and any(run.replicas_agree for run in evidence.runs)
+    rule = Rule.CORRUPT_REPLICA if evidence.replica_blame is Blame.ONE_NODE else Rule.EITHER_REPLICA
+    return Decision(rule, Recurrence.TRANSIENT if has_recovered else evidence.recurrence)
 
 
-def _recurrence(evidence: Evidence) -> str | None:
-    run, rerun = evidence.run, evidence.rerun
-    if rerun is None or not rerun.finished:
-        return None
-    if run.equal or rerun.equal:
-        return "transient"
-    return "persistent" if evidence.runs_agree else "intermittent"
-
-
-def worst(verdicts: Iterable[str]) -> str:
-    """No verdict at all is no pass."""
-    return min(verdicts, key=VERDICTS.index, default="inconclusive")
-
-
-def exit_code(verdict: str) -> int:
-    return _EXIT_CODES.get(verdict, 1)
-
-
-def next_action(verdict: str) -> str:
-    return _NEXT.get(verdict, "review")
+def _rule_for_first_run(evidence: Evidence) -> Rule:
+    reference = evidence.reference
+    if reference.relation is Relation.MISSING and not evidence.may_create_baseline:
+        return Rule.NO_BASELINE
+    if not evidence.runs[0].meets_expectations:
+        return Rule.UNMET
+    if not evidence.fit_as_baseline:
+        return Rule.UNFIT_AS_BASELINE
+    if evidence.needs_second_node and reference.trust is not Trust.CONFIRMED:
+        return Rule.NO_SECOND_NODE
+    return Rule.IS_BASELINE if reference.relation is Relation.ITSELF else Rule.BASELINED

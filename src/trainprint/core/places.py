@@ -1,0 +1,105 @@
+"""Where a run trained, and where two runs first differ."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+
+@dataclass(frozen=True)
+class Device:
+    """A run that failed before it reached its device knows only the name, or nothing."""
+
+    name: str | None = None
+    model: str | None = None
+    uuid: str | None = None
+    pci: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(fields.get("name"), fields.get("model"), fields.get("uuid"), fields.get("pci"))
+
+    def to_json(self) -> dict[str, str | None]:
+        if self.model or self.uuid or self.pci:
+            return dict(vars(self))
+        return {"name": self.name} if self.name else {}
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.name not in (None, "cpu")
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process of a run, and the names of the files that hold its trace and its generators' states."""
+
+    rank: int
+    host: str
+    fingerprint: str
+    tensors: int
+    trace: str
+    rng: str
+    device: Device | None = None
+    """It is set only where the run has several ranks."""
+    role: Literal["server"] | None = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
+        if "device" in known:
+            known["device"] = Device.from_json(known["device"])
+        return cls(**known)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = vars(self) | {"device": self.device.to_json() if self.device else None}
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first tensor that differs."""
+
+    step: int
+    rank: int
+    kind: str
+    tensor: str
+    index: list[int] | None
+    """It is None unless the digests single out one element."""
+    bit: int | None
+    """It counts from the element's least significant bit, and is None unless exactly one flipped."""
+    host: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def describe(self, *, with_rank: bool = False) -> str:
+        parts = [f"step {self.step}"]
+        if with_rank:
+            parts.append(f"rank {self.rank} on {self.host}")
+        parts.append(f"{self.kind.replace('_', ' ')} '{self.tensor}'")
+        if self.index:
+            parts.append(f"element {self.index}")
+        if self.bit is not None:
+            parts.append(f"bit {self.bit}")
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class ReplicaSplit:
+    """The first place at which ranks that must hold the same bits did not."""
+
+    divergence: Divergence
+    suspects: list[int]
+    """The ranks that differ from the majority, or all of them where there is no majority."""
+    unlike: str | None = None
+    """How the ranks' platforms differ, if they do."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(Divergence.from_json(fields), fields["suspects"], fields["unlike"])
+
+    def to_json(self) -> dict[str, Any]:
+        return self.divergence.to_json() | {"suspects": self.suspects, "unlike": self.unlike}

@@ -1,0 +1,43 @@
+"""Turns a job's settings into the plan that its training processes follow."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from trainprint.core.plan import KINDS, Plan
+from trainprint.core.settings import Settings
+
+_STRICT = ("seed", "hash_seed", "deterministic_algorithms")
+
+
+def make_plan(
+    settings: Settings, folder: Path, *, is_rerun: bool, remedies: Collection[str], operators: dict[str, Any] | None
+) -> Plan:
+    imposed = {*remedies, *(_STRICT if settings.determinism == "strict" else ())}
+    if settings.workload:
+        imposed.add("seed")
+    single_thread = "single_thread" in imposed
+    return Plan(
+        folder=str(folder),
+        kinds=list(settings.kinds or KINDS),
+        every=settings.every,
+        check_frequency=settings.check_frequency,
+        first_step=settings.first_step,
+        last_step=settings.first_step if settings.dry_run else settings.steps,
+        seed=settings.seed if "seed" in imposed else None,
+        hash_seed=0 if "hash_seed" in imposed else None,
+        deterministic_algorithms="deterministic_algorithms" in imposed,
+        threads=1 if single_thread else settings.threads,
+        pin_threads=single_thread,
+        fault=_fault(settings, is_rerun),
+        operators=operators,
+    )
+
+
+def _fault(settings: Settings, is_rerun: bool) -> dict[str, Any] | None:
+    fault = settings.fault
+    if fault.step is None or fault.node not in (None, settings.node):
+        return None
+    if not is_rerun or fault.recurrence == "persistent":
+        return fault.model_dump()
+    return fault.model_dump() | {"bit": fault.bit ^ 1} if fault.recurrence == "intermittent" else None

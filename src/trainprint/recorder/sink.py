@@ -1,0 +1,60 @@
+"""Where a recorder sends what it sees: blocks of digests, and a summary of its process."""
+
+import socket
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+
+@dataclass
+class Summary:
+    """What a process knows about its own training. It is saved again as more is known.
+
+    Only an orderly end sets `status`.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+    local_ranks: int | None = None
+    """How many ranks to expect, where the others run on hosts that this job does not see."""
+    host: str = field(default_factory=socket.gethostname)
+    status: str | None = None
+    """A run's status, or `refused` for a mistake in the settings or the input."""
+    error: str | None = None
+    first_step: int = 1
+    last_step: int = 0
+    planned_steps: int | None = None
+    platform: dict[str, Any] = field(default_factory=dict)
+    device: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    fault_problem: str | None = None
+    """Why the fault that was asked for could not be planted."""
+    nonfinite_weights: bool = False
+    final_stats: list[list[Any]] = field(default_factory=list)
+    """[key, digest, norm, non-finite count] of the state at the end, when the last step was not known in advance."""
+
+
+class Sink(Protocol):
+    def append(self, block: dict[str, Any]) -> None:
+        """Take some rows of one step."""
+
+    def save(self, summary: Summary) -> None:
+        """Take the summary, in place of any earlier one."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class MemorySink:
+    blocks: list[dict[str, Any]] = field(default_factory=list)
+    summary: Summary = field(default_factory=Summary)
+
+    def append(self, block: dict[str, Any]) -> None:
+        self.blocks.append(block)
+
+    def save(self, summary: Summary) -> None:
+        self.summary = summary
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,160 @@
+"""The runs of one workload on one platform, with what they share: the baseline, the vote and the pace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from trainprint.comparison.runs import Comparison, compare_stored
+from trainprint.core.errors import DamagedFileError
+from trainprint.core.platform import Changes
+from trainprint.store.baselines import Baselines, all_baselines
+from trainprint.store.history import moves
+from trainprint.store.records import Baseline, Run
+from trainprint.store.store import Store
+from trainprint.verdicts.policy import Policy
+from trainprint.verdicts.speed import Pace, pace_of
+from trainprint.verdicts.vote import QUORUM, Ballot, Incumbent, Reference, Relation, Trust, Vote, count_votes
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A run and its reruns, which get one verdict together."""
+
+    run: Run
+    reruns: Sequence[Run] = ()
+    is_latest: bool = True
+    """No later attempt was made on its device."""
+    can_rerun: bool = False
+
+    @property
+    def runs(self) -> list[Run]:
+        return [self.run, *self.reruns]
+
+
+@dataclass(frozen=True)
+class Group:
+    store: Store
+    policy: Policy
+    attempts: Sequence[Attempt]
+    baselines: Baselines | None = None
+    """The state of the workload's baselines when the group was read. It is None if that is damaged."""
+    baseline: Baseline | None = None
+    baseline_run: Run | None = None
+    damage: DamagedFileError | None = None
+    superseded: frozenset[str] = frozenset()
+    """The runs that equal what was the baseline when they were made."""
+    _comparisons: dict[Any, Comparison] = field(default_factory=dict)
+
+    @cached_property
+    def runs(self) -> dict[str, Run]:
+        members = [run for attempt in self.attempts for run in attempt.runs]
+        return {run.run: run for run in (*members, self.baseline_run) if run}
+
+    @cached_property
+    def changes(self) -> Changes:
+        """How the group's platform differs from the baseline's."""
+        return self.baseline.platform.changes_to(self.attempts[0].run.platform) if self.baseline else {}
+
+    @cached_property
+    def vote(self) -> Vote:
+        incumbent = None
+        if self.baseline and (run := self.baseline_run):
+            incumbent = Incumbent(run.run, run.lead_node, self._bits(run), self.baseline.provisional, not self.changes)
+        current = (attempt for attempt in self.attempts if attempt.run.run not in self.superseded)
+        return count_votes([ballot for attempt in current for ballot in self.ballots(attempt)], incumbent)
+
+    @cached_property
+    def timed_peers(self) -> list[Run]:
+        return [each.run for each in self.attempts if each.is_latest and each.run.complete and each.run.step_times_ms]
+
+    @cached_property
+    def pace(self) -> Pace | None:
+        """The pace of the peers if there are enough of them, or else that of a baseline that ran on like hardware."""
+        limit, baseline = self.policy.check.max_slowdown, self.baseline_run
+        if limit is None:
+            return None
+        if len({run.lead_node for run in self.timed_peers}) >= QUORUM:
+            return pace_of(self.timed_peers, limit, "its peers")
+        if baseline and baseline.step_times_ms and baseline.platform.has_hardware_of(self.attempts[0].run.platform):
+            return pace_of([baseline], self.policy.max_slowdown_without_peers or limit, "the baseline")
+        return None
+
+    @cached_property
+    def nearest_workload(self) -> Baseline | None:
+        """A baseline of the same model or script with the fewest other settings."""
+        run = self.attempts[0].run
+        related = [known for known in all_baselines(self.store)[0] if _is_related(known, run)]
+        return min(related, key=lambda known: len(known.workload.changes_to(run.workload)), default=None)
+
+    def ballots(self, attempt: Attempt) -> list[Ballot]:
+        """A rerun whose platform has changed, as after an edit to the script, says nothing about this platform."""
+        first = attempt.run
+        return [
+            Ballot(
+                run.run,
+                first.lead_node,
+                self._bits(run),
+                is_latest=attempt.is_latest and run is first,
+                is_complete=run.complete and not run.dry,
+                is_fit_as_baseline=run.unfit_as_baseline is None,
+                is_rerun=run is not first,
+            )
+            for run in attempt.runs
+            if run is first or not first.platform.changes_to(run.platform)
+        ]
+
+    def reference_for(self, attempt: Attempt) -> Reference:
+        if self.baseline and attempt.run.run in self.superseded:
+            return Reference(Relation.SAME_PLATFORM, Trust.SUPERSEDED, self.baseline.run)
+        return self.vote.reference_for(self.ballots(attempt))
+
+    def compare(self, expected: Run, actual: Run) -> Comparison:
+        """Compare once for all the runs that have the same traces. A healthy fleet has only one set of them."""
+        # The words name a host only where there are several ranks, and a run's id only where it did not finish.
+        ranks = [replace(actual.ranks[0], host="")] if len(actual.ranks) == 1 else actual.ranks
+        key = (expected.run, *ranks) if actual.complete else (expected.run, actual.run)
+        if key not in self._comparisons:
+            self._comparisons[key] = compare_stored(self.store, expected, actual)
+        comparison = self._comparisons[key]
+        if place := comparison.divergence:
+            return replace(comparison, divergence=replace(place, host=actual.rank(place.rank).host))
+        return comparison
+
+    def _bits(self, run: Run) -> str:
+        return run.fingerprint or ""
+
+
+def read_group(store: Store, attempts: Sequence[Attempt], policy: Policy) -> Group:
+    """Read the baseline that the attempts are compared with."""
+    first = attempts[0].run
+    try:
+        baselines = Baselines.of(store, first.workload)
+        if (baseline := baselines.nearest(first.platform)) is None:
+            return Group(store, policy, attempts, baselines)
+        run = store.run(baseline.run)
+        if run.fingerprint != baseline.fingerprint:
+            raise DamagedFileError(f"run {baseline.run} is not the one that was made the baseline")
+    except DamagedFileError as error:
+        return Group(store, policy, attempts, damage=error)
+    superseded = _superseded(baselines, baseline, [attempt.run for attempt in attempts])
+    return Group(store, policy, attempts, baselines, baseline, run, superseded=superseded)
+
+
+def _is_related(known: Baseline, run: Run) -> bool:
+    if known.workload.key == run.workload.key:
+        return False
+    if run.workload.is_script and "script" in run.platform and known.platform.get("script") == run.platform["script"]:
+        return True
+    return all(known.workload.get(name) == run.workload.get(name) for name in ("model", "script"))
+
+
+def _superseded(baselines: Baselines, baseline: Baseline, runs: Sequence[Run]) -> frozenset[str]:
+    """Find the runs that matched an earlier baseline. Promoting another run must not make them corrupt."""
+    unlike = [run for run in runs if run.fingerprint != baseline.fingerprint]
+    if not unlike or baselines.number < 2 or baseline.platform.changes_to(runs[0].platform):
+        return frozenset()
+    history = moves(baselines.store, baselines.key, [])
+    former = {move.fingerprint for move in history if not move.platform.changes_to(baseline.platform)}
+    moved = max([baseline.moved, *(move.moved for move in history if move.action == "rollback")])
+    return frozenset(run.run for run in unlike if run.fingerprint in former and run.started < moved)

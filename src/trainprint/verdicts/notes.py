@@ -1,0 +1,39 @@
+"""The notes beside a verdict: what was not seen, not compared, or is worth knowing."""
+
+from trainprint.core.verdict import Verdict
+from trainprint.verdicts.case import Case
+from trainprint.verdicts.rules import Decision, Rule
+from trainprint.verdicts.speed import pace_of, step_time
+from trainprint.verdicts.vote import QUORUM
+
+STAYS_OPEN = "This stands until 'trainprint fleet clear'."
+
+
+def notes_on(decision: Decision, case: Case) -> list[str]:
+    run, group = case.subject.run, case.group
+    notes = list(run.notes)
+    if case.damage:
+        return notes
+    if group.policy.needs_second_node and group.vote.voter_count == 1:
+        notes.append("No other node ran this workload on this platform.")
+    if decision.rule is Rule.MATCH and (note := _speed_note(case)):
+        notes.append(note)
+    if decision.verdict is Verdict.CORRUPT:
+        bits = group.ballots(case.attempt)[0].bits
+        if run is case.attempt.run and (others := len(group.vote.votes.get(bits, set()) - {run.lead_node})):
+            notes.append(f"{others:,} more nodes have the same wrong bits: look for a cause that they share.")
+        notes.append(STAYS_OPEN)
+    return notes
+
+
+def _speed_note(case: Case) -> str | None:
+    run, group, limit = case.attempt.run, case.group, case.group.policy.check.max_slowdown
+    if limit is None or (group.pace and group.pace.source == "its peers"):
+        return None
+    others = [peer for peer in group.timed_peers if peer.lead_node != run.lead_node]
+    if others and (pace := pace_of(others, limit, "")).is_exceeded_by(run):
+        return (
+            f"A step takes {step_time(run):,.1f} ms here and {pace.typical_ms:,.1f} ms on {others[0].lead_node}. "
+            f"It takes {QUORUM} nodes to judge speed by peers."
+        )
+    return None if group.pace else "Speed was not compared, since the baseline ran on other hardware."

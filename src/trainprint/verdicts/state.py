@@ -1,0 +1,78 @@
+"""The present state of each node: what the stored verdicts and clears mean today."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trainprint.core.errors import StoreError
+from trainprint.core.verdict import Verdict, worst
+from trainprint.store.fleets import Clear, fleet_ids, fleet_rows, fleet_table, read_clears
+from trainprint.store.listing import readable, readable_in_threads
+from trainprint.store.records import Check
+from trainprint.store.store import Store
+
+
+@dataclass
+class NodeState:
+    open_faults: dict[str, Check] = field(default_factory=dict)
+    """The `corrupt` verdicts that still stand, by the id of their run."""
+    latest: dict[tuple[str, str | None], Check] = field(default_factory=dict)
+    """The newest verdict on each workload and device since the node was last cleared."""
+    last_clear: Clear | None = None
+    cleared_runs: set[str] = field(default_factory=set)
+    last_run: str | None = None
+    """The node's newest run in any fleet check."""
+
+    @property
+    def present(self) -> Check | None:
+        """The verdict that describes the node now. It is None if there has been none since the node was cleared."""
+        checks = [*self.open_faults.values(), *self.latest.values()]
+        return worst(checks) if checks else None
+
+
+def node_states(store: Store, problems: list[StoreError], *, node: str | None = None) -> dict[str, NodeState]:
+    """Return the state of every node that has had a verdict, or only that of `node`."""
+    states: dict[str, NodeState] = {}
+    for clear in read_clears(store, problems):
+        state = states.setdefault(clear.node, NodeState())
+        state.last_clear = clear
+        state.cleared_runs.update(clear.runs)
+    alone = list(readable_in_threads(store.check, store.ids("checks"), problems))
+    in_fleets = list(_fleet_checks(store, problems, node))
+    for check in sorted([*alone, *in_fleets], key=lambda check: check.check):
+        if check.node:
+            _apply(states.setdefault(check.node, NodeState()), check)
+    for check in in_fleets:
+        if check.node and check.run:
+            states[check.node].last_run = max(check.run, states[check.node].last_run or "")
+    return {name: state for name, state in states.items() if node in (None, name)}
+
+
+def _apply(state: NodeState, check: Check) -> None:
+    if check.verdict is Verdict.CORRUPT and check.run:
+        known = state.open_faults.get(check.run)
+        # A verdict that had a rerun to go by says more than a later one that had none.
+        if check.run not in state.cleared_runs and (known is None or check.recurrence or not known.recurrence):
+            state.open_faults[check.run] = check
+    elif state.last_clear is None or check.check > state.last_clear.clear:
+        # A row that only said that the node was silent has no workload, and any later verdict ends it.
+        state.latest.pop(("", None), None)
+        state.latest[check.name, check.device.name] = check
+
+
+def _fleet_checks(store: Store, problems: list[StoreError], node: str | None) -> Iterator[Check]:
+    """Yield every `corrupt` row, and the newest row on each node, workload and device. Building all would be slow."""
+    seen: set[tuple[str, ...]] = set()
+
+    def news_in(fleet_id: str) -> list[Check]:
+        table = fleet_table(store, fleet_id)
+        keys = list(zip(*(table[name].to_pylist() for name in ("node", "name", "device", "verdict")), strict=True))
+        rows = [
+            row
+            for row, key in enumerate(keys)
+            if node in (None, key[0]) and (key[3] == Verdict.CORRUPT or key[:3] not in seen)
+        ]
+        seen.update(key[:3] for key in keys)
+        return fleet_rows(store, fleet_id, table, rows)
+
+    for checks in readable(news_in, reversed(fleet_ids(store)), problems):
+        yield from checks
