@@ -85,7 +85,7 @@ def _as_scheduled(job: JobForm, chain: Callable[[], State[Any]]) -> State[Any]:
 
 
 def _is_overtaken() -> bool:
-    """A worker that was away for a week finds seven runs waiting, and one is enough."""
+    """Say whether a later run of this schedule is already due. A worker that was away needs to make only one."""
     context = FlowRunContext.get()
     if not (context and context.flow_run and context.flow_run.auto_scheduled):
         return False

@@ -16,7 +16,7 @@ def schedule_resource(name: str) -> str:
 
 
 def emit_verdict(facts: Mapping[str, Any]) -> None:
-    """`facts` has `verdict`, `exit_code` and `reason`. The payload's `text` is what chat services show."""
+    """Emit a verdict's event from at least `verdict`, `exit_code` and `reason`. Chat services show its `text`."""
     text = f"trainprint: {facts['verdict']}. {facts['reason']}"
     payload = {"schema": 1, "drain": [], **facts, "schedule": deployment.name, "flow_run": flow_run.id}
     resource = {"prefect.resource.id": f"trainprint.verdict.{flow_run.id}", "prefect.resource.name": facts["verdict"]}
@@ -29,5 +29,5 @@ def emit_finished() -> None:
 
 
 def _as_chat_text(text: str) -> str:
-    """Slack reads <...> as a link or a call to the whole channel."""
+    """Escape the text, since Slack reads <...> as a link or as a call to the whole channel."""
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

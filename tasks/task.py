@@ -12,7 +12,7 @@ _STARTED: Counter[str] = Counter()
 
 
 def in_flow() -> bool:
-    """Asked without importing Prefect, which takes over a second."""
+    """Say whether a Prefect flow is running, without importing Prefect, which takes over a second."""
     context = sys.modules.get("prefect.context")
     return context is not None and context.FlowRunContext.get() is not None
 

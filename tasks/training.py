@@ -22,5 +22,5 @@ def train(execution: Execution, data: PreparedData | None, label: str) -> None:
 
 @task
 def store_fingerprints(execution: Execution, store: Store) -> str:
-    """The run's id."""
+    """Store the run, and return its id."""
     return execution.store(store).run

@@ -41,7 +41,7 @@ def record(
     check_frequency: int = 20,
     first_step: int = 1,
 ) -> "Recording":
-    """Records the training inside a `with` block, and stores it as a run. It imposes nothing and changes no bit.
+    """Record the training inside a `with` block, and store it as a run. This imposes nothing and changes no bit.
 
     Call `step(loss)` after each optimizer step. `every` records only each Nth step and the last state, `kinds` only
     those kinds, and `first_step` numbers the steps of a resumed training. With several ranks, each stores its own run.
@@ -93,7 +93,7 @@ class Recording:
         return self._id
 
     def step(self, loss: Any = None) -> None:
-        """Ends a step. `loss` is a tensor or a number, or a list or dict of them."""
+        """End a step. `loss` is a tensor or a number, or a list or dict of them."""
         recorder = self._recorder
         if recorder is None or recorder.closed:
             raise UsageError("step() belongs inside 'with trainprint.record(...) as recorder:'")

@@ -19,7 +19,7 @@ _WORKLOAD_HELP = "a name or a key from 'baseline list', or any RUN of the worklo
 
 
 def register(commands: Commands) -> None:
-    group = add_group(commands, "baseline", "List and move the runs that others are held to.")
+    group = add_group(commands, "baseline", "List and change the baselines that runs are compared with.")
     add_command(group, "list", _list, "List the baseline of each workload and platform.")
 
     promote = add_command(group, "promote", _promote, "Make a run the baseline of its workload and platform.")
@@ -130,7 +130,7 @@ def _draw_baselines(baselines: list["Baseline"], console: "Console") -> None:
 
 
 def _platform(baseline: "Baseline", baselines: list["Baseline"]) -> str:
-    """The device and torch, and whatever else tells it from the workload's other platforms."""
+    """Name the device, torch, and any other field that tells this platform from the workload's others."""
 
     siblings = (each for each in baselines if each.workload == baseline.workload)
     differing = [name for each in siblings for name in baseline.platform.changes_to(each.platform)]

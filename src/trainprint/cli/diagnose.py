@@ -36,7 +36,7 @@ def register(commands: Commands) -> None:
     explain.set_defaults(script=[])
     explain.epilog = "End with '-- python train.py ...' to replay with that command in place of the stored one."
 
-    audit = add_command(commands, "audit", _audit, "Does the training repeat, and if not, what makes it?")
+    audit = add_command(commands, "audit", _audit, "Test whether a training repeats, and find what makes it do so.")
     add_job_arguments(audit, sweeps=False)
     audit.add_argument("--runs", type=whole_number, default=5, help="how many runs must agree (default: 5)")
     audit.add_argument(

@@ -30,7 +30,7 @@ _MAX_FINDINGS = 50
 
 
 def register(commands: Commands) -> None:
-    group = add_group(commands, "fleet", "Many nodes: which to drain, and why.")
+    group = add_group(commands, "fleet", "Check many nodes, and name those to drain.")
     run = add_command(group, "run", _run, "Run a job on every node that has a worker, and judge them.")
     add_job_arguments(run)
     add_server_argument(run)

@@ -24,10 +24,10 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, sweeps: bool = True) -
     parser.add_argument("--cfg", action="store_true", help="print the settings, and run nothing")
     if sweeps:
         parser.add_argument("-m", "--multirun", action="store_true", help="sweep: one job for each of KEY=A,B")
-    theirs = parser.add_argument_group("as in SuperBench's determinism example")
-    theirs.add_argument("--model", help="the same as workload=MODEL")
-    theirs.add_argument("--enable_determinism", action="store_true", help="the same as determinism=strict")
-    theirs.add_argument("--deterministic_seed", metavar="SEED", help="the same as seed=SEED")
+    superbench = parser.add_argument_group("as in SuperBench's determinism example")
+    superbench.add_argument("--model", help="the same as workload=MODEL")
+    superbench.add_argument("--enable_determinism", action="store_true", help="the same as determinism=strict")
+    superbench.add_argument("--deterministic_seed", metavar="SEED", help="the same as seed=SEED")
     parser.set_defaults(script=[], multirun=False)
     parser.epilog = "End with '-- python train.py ...' to make your own script the workload."
 

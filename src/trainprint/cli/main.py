@@ -92,7 +92,7 @@ def entry_point() -> NoReturn:
 
 
 def _parse(words: list[str], script: list[str] | None) -> argparse.Namespace:
-    """Lets overrides stand before, between and after flags, which argparse's sub-commands do not."""
+    """Parse the command line. Overrides may stand before, between and after flags, unlike in plain argparse."""
     parser = build_parser()
     args, rest = parser.parse_known_args(words)
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):

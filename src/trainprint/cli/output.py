@@ -1,4 +1,4 @@
-"""What all commands share: the common flags, and one result as JSON or for people."""
+"""What all commands share: the common flags, and printing a result as JSON or as text."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ SCHEMA = 1
 
 
 def add_command(commands: Commands, name: str, handler: Handler, summary: str) -> argparse.ArgumentParser:
-    """A command with the flags that every command takes. Its handler returns the exit code."""
+    """Add a command with the flags that every command takes. Its handler returns the exit code."""
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.add_argument("--store", help="a folder or s3:// URL (default: $TRAINPRINT_STORE, else ./trainprint-store)")
     parser.add_argument("--json", action="store_true", help="print one JSON document on stdout, all else on stderr")
@@ -25,13 +25,13 @@ def add_command(commands: Commands, name: str, handler: Handler, summary: str) -
 
 
 def add_group(commands: Commands, name: str, summary: str) -> Commands:
-    """A command that only holds sub-commands."""
+    """Add a command that only holds sub-commands."""
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     return parser.add_subparsers(metavar="COMMAND", required=True)
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """A console on which users' text stays text: no markup, no emoji codes."""
+    """Return a console that prints users' text as it is, without reading markup or emoji codes."""
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout
@@ -40,7 +40,7 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def emit(args: argparse.Namespace, document: dict[str, Any] | list[Any], show: Callable[["Console"], None]) -> None:
-    """Prints a command's result: `document` under --json, else whatever `show` draws."""
+    """Print a command's result: `document` under --json, and otherwise whatever `show` draws."""
     if args.json:
         print_json(document)
     else:
@@ -56,7 +56,7 @@ def print_json(document: dict[str, Any] | list[Any]) -> None:
 
 
 def _without_nonfinite(value: Any) -> Any:
-    """JSON has no NaN or infinity, and strict parsers refuse Python's spelling of them."""
+    """Replace NaN and infinity with null, since strict JSON parsers refuse them."""
     if isinstance(value, float) and not math.isfinite(value):
         return None
     if isinstance(value, dict):

@@ -42,7 +42,7 @@ def register(commands: Commands) -> None:
 
 
 def _plan(args: argparse.Namespace) -> _Plan:
-    """Checks all that it can without Prefect, which must not be imported before the server is known."""
+    """Validate the schedule without importing Prefect, which must wait until the server is known."""
     from trainprint.core.validation import validated
     from trainprint.fleet.hostlist import fold, host_file, read_nodes, require_worker_name
     from trainprint.fleet.options import FleetSettings, require_fit_for_a_fleet, split_off

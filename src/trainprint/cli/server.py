@@ -33,7 +33,7 @@ def add_listening_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_webhook(overrides: list[str]) -> tuple[Callable[[], None], list[str]]:
-    """What sets the webhook once there is a server, and the other overrides. No message repeats the URL."""
+    """Return a function that sets the webhook, and the other overrides. No message may show the URL."""
     from trainprint.fleet.options import split_off
 
     own, others = split_off(overrides, "alert")
@@ -60,7 +60,7 @@ def read_webhook(overrides: list[str]) -> tuple[Callable[[], None], list[str]]:
 
 
 def serve(args: argparse.Namespace, node: str | None, prepare: Callable[[], None]) -> int:
-    """The server, with the node's worker beside it; with None, the worker that directs scheduled fleet runs."""
+    """Run the server and one worker: that of `node`, or with None the one that directs scheduled fleet runs."""
     from trainprint.flows.connection import connect
     from trainprint.flows.server import Server
 

@@ -28,7 +28,7 @@ def print_line(console: "Console", text: str) -> None:
 
 
 def print_table(console: "Console", headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """An id is never folded, so that it can be copied."""
+    """Print a table. Ids are never wrapped, so that they can be copied."""
     from rich.table import Table
 
     table = Table(box=None, pad_edge=False, show_header=any(headers))

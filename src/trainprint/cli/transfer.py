@@ -82,7 +82,7 @@ def _import(args: argparse.Namespace) -> int:
 
     def draw(console: "Console") -> None:
         added = f"{counted(len(result.runs), 'run')} and {counted(len(result.baselines), 'baseline')}"
-        known = f" The store had {counted(len(result.known_runs), 'run')} already." * bool(result.known_runs)
+        known = f" The store had {counted(len(result.known_runs), 'run')} already." if result.known_runs else ""
         print_line(console, f"Imported {added}.{known}")
         for verb, baselines in (("Kept", result.kept), ("Replaced", result.replaced)):
             for baseline in baselines:

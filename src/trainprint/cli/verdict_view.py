@@ -26,7 +26,7 @@ def print_headline(console: "Console", word: str, exit_code: int, subject: str =
 
 
 def print_paragraph(console: "Console", text: str) -> None:
-    """Folded at words on a terminal, and on one line for a pipe."""
+    """Print text, wrapped at words on a terminal and on one line for a pipe."""
     console.print(printable(text), soft_wrap=not console.is_terminal)
 
 
@@ -86,7 +86,7 @@ def draw_comparison(comparison: "Comparison", console: "Console") -> None:
 
 
 def draw_log_end(store: "Store", run: "Run", console: "Console") -> None:
-    """Of a run that failed. A script's output has been shown as it came."""
+    """Print the end of a failed run's log. A script's output has already been shown."""
     if run.complete or (run.settings or {}).get("script"):
         return
     logs = store.logs(run.run)

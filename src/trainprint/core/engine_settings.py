@@ -80,25 +80,25 @@ class EngineSettings(BaseModel):
 
     @property
     def trainers(self) -> int:
-        """The ranks that share a batch. They come first, and any servers after them."""
+        """The number of ranks that share a batch. They come first, and any servers follow."""
         return self.workers or self.ranks
 
     @property
     def replicated_kinds(self) -> tuple[str, ...]:
-        """What must be the same bits on all trainers. Never buffers: BatchNorm's follow each rank's own samples."""
+        """The kinds of tensor that all trainers must agree on. BatchNorm's buffers rightly differ."""
         if self.name == "ps":
             return ("weight",) if self.strategy == "sync" else ()
         return ("gradient", "weight", "optimizer")
 
     def identity(self) -> dict[str, Any]:
-        """What decides the bits. The launcher does not."""
+        """Return the engine's settings that decide the bits. The launcher is not one of them."""
         if self.name == "ps":
             return {"parallelism": "ps", **{f"engine.{name}": getattr(self, name) for name in _OWN_SETTINGS["ps"]}}
         return {"parallelism": "none" if self.name == "single" else "data"}
 
 
 def resolve_engine(given: dict[str, Any]) -> dict[str, Any]:
-    """Fills in what an engine's YAML file leaves null."""
+    """Fill in what an engine's YAML file leaves null."""
     engine = dict(given)
     if engine.get("name") == "auto":
         engine["name"] = "single" if engine.get("ranks") == 1 else "ddp"
@@ -113,7 +113,7 @@ def resolve_engine(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_replay(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored run's engine, or where one command here cannot start that, local ranks that give the same bits."""
+    """Return a stored run's engine, or local ranks that give the same bits if it cannot be started here."""
     launcher = {"mpi": "mpirun", "slurm": "sbatch"}.get(stored.get("name", ""))
     if stored.get("rendezvous") or (launcher and shutil.which(launcher) is None):
         return {"name": "ddp", "ranks": stored["ranks"]}
@@ -122,7 +122,7 @@ def for_replay(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _default_ranks(engine: dict[str, Any]) -> int:
     def count(name: str) -> int:
-        """One that is no count is refused later, under its own name."""
+        """Read a count. An invalid one is refused later, under its own name."""
         value = engine.get(name)
         return value if isinstance(value, int) and 0 < value <= MAX_RANKS else 1
 

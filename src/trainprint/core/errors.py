@@ -33,6 +33,6 @@ class DamagedFileError(StoreError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, led by a space; empty when none is near."""
+    """Return a sentence that suggests the nearest known word, after a space, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -33,7 +33,7 @@ class Outcome:
 
 @functools.cache
 def load() -> Any:
-    """The library, which takes seconds to import. Call it early, while something else is starting too."""
+    """Import the library. That takes seconds, so call this early, while something else is starting too."""
     switch_off_telemetry()
     with quick_imports(), warnings.catch_warnings(action="ignore"):
         import great_expectations
@@ -50,7 +50,7 @@ def within(column: str, low: float, high: float) -> list[Expectation]:
 
 
 def build(expectation: Expectation) -> Any:
-    """Raises UsageError for one that the library does not know or accept."""
+    """Build an expectation, or raise UsageError if the library does not know or accept it."""
     known = _expectation_classes()
     arguments = dict(expectation)
     kind = str(arguments.pop("type", None))
@@ -63,7 +63,7 @@ def build(expectation: Expectation) -> Any:
 
 
 def validate(table: str, frame: "pd.DataFrame", expectations: Sequence[Expectation]) -> list[Outcome]:
-    """One outcome for each expectation, in order. One that could not be evaluated has failed."""
+    """Return one outcome for each expectation, in order. One that could not be evaluated has failed."""
     library = load()
     suite = library.ExpectationSuite(name=table)
     # Past add_expectation, which would merge two expectations of one column.

@@ -1,4 +1,4 @@
-"""Start-up time."""
+"""Shortens start-up."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Holds the garbage collector, which spends a fifth of a large import walking objects that all stay."""
+    """Pause the garbage collector, which would spend a fifth of a large import on objects that all stay."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Gives a function that takes the count reached, and the total where that is known."""
+    """Yield a function that takes the count reached, and the total where that is known."""
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return

@@ -170,7 +170,7 @@ class Settings(Section):
         return self
 
     def as_overridable(self) -> dict[str, Any]:
-        """With each value under the key that overrides it."""
+        """Return the settings with each value under the key that overrides it."""
         values = self.model_dump(mode="json")
         if workload := values["workload"]:
             workload |= workload.pop("options")

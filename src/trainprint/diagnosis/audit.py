@@ -78,7 +78,7 @@ class _Trial:
 
 
 def smallest_cure(cures: Callable[[tuple[str, ...]], bool | None]) -> tuple[str, ...]:
-    """Tries each remedy alone, then all at once to see that any set can help, then the sets in between.
+    """Try each remedy alone, then all at once to see whether any set can help, and then the sets in between.
 
     `cures` gives None where the training fails under the remedies.
     """
@@ -160,7 +160,7 @@ class Auditor:
     def _trial(
         self, settings: Settings, remedies: Sequence[str], count: int, store: Store, variables: Mapping[str, str] = {}
     ) -> _Trial:
-        """Stops at the first run that fails, or disagrees with the first."""
+        """Run the job up to `count` times, stopping at the first run that fails or disagrees with the first."""
         runs: list[Run] = []
         while len(runs) < count:
             label = f"run {len(runs) + 1} of up to {count}" + (f" with {' and '.join(remedies)}" if remedies else "")

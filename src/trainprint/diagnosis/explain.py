@@ -51,12 +51,12 @@ class _Suspect:
     position: int
     other_position: int
     output: int
-    ours: dict[str, Any]
-    theirs: dict[str, Any]
+    actual: dict[str, Any]
+    expected: dict[str, Any]
 
 
 def default_counterpart(store: Store, run: Run) -> Run:
-    """The baseline; else the newest other run of the workload, one that differs if there is any."""
+    """Return the baseline, or else the newest other run of the workload, preferring one that differs."""
     baseline = Baselines.of(store, run.workload).nearest(run.platform)
     if baseline and baseline.run != run.run:
         return store.run(baseline.run)
@@ -81,18 +81,18 @@ def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explana
         return replace(result, reason=f"No operator is at fault. {comparison.reason}")
     step, rank = comparison.divergence.step, comparison.divergence.rank
     saved = replayer.saved_step(against, step)
-    theirs = None if saved else replayer.replay(against, step)
-    reference = (theirs.operators if theirs else saved or {}).get(rank, [])
+    expected = None if saved else replayer.replay(against, step)
+    reference = (expected.operators if expected else saved or {}).get(rank, [])
     for _ in range(_TRIES if not run.workload.is_strict else 1):
-        ours = replayer.replay(run, step, sample=bool(saved))
-        if suspect := _first_suspect(ours.operators.get(rank, []), reference):
+        actual = replayer.replay(run, step, sample=bool(saved))
+        if suspect := _first_suspect(actual.operators.get(rank, []), reference):
             break
-    if not reference or not ours.operators.get(rank):
+    if not reference or not actual.operators.get(rank):
         raise EvidenceError(f"no operator was traced at step {step} on rank {rank}")
-    notes = [note for note in (_stray_note(run, ours, step), _stray_note(against, theirs, step)) if note]
+    notes = [note for note in (_replay_note(run, actual, step), _replay_note(against, expected, step)) if note]
     result = replace(result, notes=notes)
     if suspect is None:
-        return replace(result, found=False, reason=_no_suspect(comparison.divergence, against, ours, theirs))
+        return replace(result, found=False, reason=_no_suspect(comparison.divergence, against, actual, expected))
     operator = _describe(suspect)
     if cause := _input_difference(suspect):
         return replace(result, reason=f"No operator computed wrongly. {_format_operator(operator)} {cause}")
@@ -105,14 +105,14 @@ def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explana
     return replace(result, reason=reason, operator=operator, reproducer=str(script) if script.exists() else None)
 
 
-def _first_suspect(ours: Operators, theirs: Operators) -> _Suspect | None:
-    names = [[row["operator"] for row in side] for side in (ours, theirs)]
+def _first_suspect(actual: Operators, expected: Operators) -> _Suspect | None:
+    names = [[row["operator"] for row in side] for side in (actual, expected)]
     # Other software may run other operators; those that both ran still line up.
     matcher = difflib.SequenceMatcher(None, names[0], names[1], autojunk=False)
-    blocks = [(0, 0, len(ours))] if names[0] == names[1] else matcher.get_matching_blocks()
+    blocks = [(0, 0, len(actual))] if names[0] == names[1] else matcher.get_matching_blocks()
     for start, other_start, length in blocks:
         for offset in range(length):
-            one, other = ours[start + offset], theirs[other_start + offset]
+            one, other = actual[start + offset], expected[other_start + offset]
             for output, pair in enumerate(zip(one["outputs"], other["outputs"], strict=False)):
                 if pair[0]["digest"] != pair[1]["digest"]:
                     return _Suspect(start + offset, other_start + offset, output, one, other)
@@ -120,10 +120,10 @@ def _first_suspect(ours: Operators, theirs: Operators) -> _Suspect | None:
 
 
 def _input_difference(suspect: _Suspect) -> str | None:
-    if suspect.ours["generator"] != suspect.theirs["generator"]:
+    if suspect.actual["generator"] != suspect.expected["generator"]:
         return "draws random numbers from a generator whose state differs."
-    ours, theirs = ([tensor["digest"] for tensor in side["inputs"]] for side in (suspect.ours, suspect.theirs))
-    if ours == theirs:
+    actual, expected = ([tensor["digest"] for tensor in side["inputs"]] for side in (suspect.actual, suspect.expected))
+    if actual == expected:
         return None
     return (
         "is the first whose output differs, but its input differs already, and no traced operator made it so: it "
@@ -134,32 +134,32 @@ def _input_difference(suspect: _Suspect) -> str | None:
 def _keep_tensors(
     replayer: Replayer, run: Run, against: Run | None, step: int, rank: int, suspect: _Suspect, output: Path
 ) -> Distance | None:
-    """Saves the reproducer, and measures the difference on the whole output where both sides can be had here."""
-    name, dtype = f"output-{suspect.output}.bin", suspect.ours["outputs"][suspect.output]["dtype"]
+    """Save the reproducer, and measure the difference on the whole output if both sides can be replayed."""
+    name, dtype = f"output-{suspect.output}.bin", suspect.actual["outputs"][suspect.output]["dtype"]
     replayer.replay(run, step, keep=(rank, suspect.position, output))
-    ours = (output / name).read_bytes() if (output / name).exists() else None
+    actual = (output / name).read_bytes() if (output / name).exists() else None
     for path in output.glob("output-*.bin"):
         path.unlink()
-    for _ in range(_TRIES if against and ours is not None else 0):
-        assert against is not None and ours is not None
+    for _ in range(_TRIES if against and actual is not None else 0):
+        assert against is not None and actual is not None
         with tempfile.TemporaryDirectory() as folder:
             replayer.replay(against, step, keep=(rank, suspect.other_position, Path(folder)))
-            found = distance(dtype, ours, Path(folder, name).read_bytes()) if Path(folder, name).exists() else None
+            found = distance(dtype, actual, Path(folder, name).read_bytes()) if Path(folder, name).exists() else None
         if found is None or found.differing:
             return found
     return None
 
 
 def _sampled_difference(suspect: _Suspect) -> Distance | None:
-    ours, theirs = (side["outputs"][suspect.output] for side in (suspect.ours, suspect.theirs))
-    if not (ours["sample"] and theirs["sample"]):
+    actual, expected = (side["outputs"][suspect.output] for side in (suspect.actual, suspect.expected))
+    if not (actual["sample"] and expected["sample"]):
         return None
-    found = distance(ours["dtype"], bytes.fromhex(ours["sample"]), bytes.fromhex(theirs["sample"]))
-    return found and replace(found, sampled=found.compared < math.prod(ours["shape"]))
+    found = distance(actual["dtype"], bytes.fromhex(actual["sample"]), bytes.fromhex(expected["sample"]))
+    return found and replace(found, sampled=found.compared < math.prod(actual["shape"]))
 
 
 def _describe(suspect: _Suspect) -> Operator:
-    row, output = suspect.ours, suspect.ours["outputs"][suspect.output]
+    row, output = suspect.actual, suspect.actual["outputs"][suspect.output]
     return Operator(
         row["operator"], row["phase"], row["module"], row["source"], row["shapes"], output["shape"], output["dtype"]
     )
@@ -180,25 +180,25 @@ def _format_size(difference: Distance | None) -> str:
     return f": {elements}, by up to {difference.max_ulps:,} ulps"
 
 
-def _stray_note(run: Run, replay: Replay | None, step: int) -> str | None:
-    if replay is None or replay.strays_at is None:
+def _replay_note(run: Run, replay: Replay | None, step: int) -> str | None:
+    if replay is None or replay.differs_at is None:
         return None
-    place = replay.strays_at.describe()
-    if replay.strays_at.step < step:
-        return f"The replay of {run.run} strays from its trace before the bad step, at {place}."
+    place = replay.differs_at.describe()
+    if replay.differs_at.step < step:
+        return f"The replay of {run.run} differs from that run even before the bad step, at {place}."
     return f"The replay of {run.run} does not repeat its trace, from {place}."
 
 
-def _no_suspect(divergence: Divergence, against: Run, ours: Replay, theirs: Replay | None) -> str:
-    if theirs and theirs.strays_at and not ours.strays_at:
+def _no_suspect(divergence: Divergence, against: Run, actual: Replay, expected: Replay | None) -> str:
+    if expected and expected.differs_at and not actual.differs_at:
         return (
             f"This machine does not give the bits of {against.run}, so both replays agree. Where that run was made, "
             f"trace the step, and bring it over: trainprint explain {against.run} --save-step {divergence.step}"
         )
-    if ours.strays_at:
+    if actual.differs_at:
         return (
             f"The fault did not come back: in the replay, every operator of step {divergence.step} agrees. It was at "
-            f"{divergence.describe()}. One that fires now and then needs a soak: trainprint run duration=30m"
+            f"{divergence.describe()}. To catch a rare fault, repeat the job: trainprint run duration=30m"
         )
     return (
         f"Every operator of step {divergence.step} agrees, and the difference is still there, at "

@@ -30,7 +30,7 @@ class Replay:
     run: Run
     operators: dict[int, Operators]
     """By rank."""
-    strays_at: Divergence | None
+    differs_at: Divergence | None
     """Where it first parts from the run that it replays."""
 
 
@@ -42,7 +42,7 @@ class Replayer:
     """In place of the stored command."""
 
     def replay(self, run: Run, step: int, *, sample: bool = False, keep: tuple[int, int, Path] | None = None) -> Replay:
-        """`keep=(rank, position, folder)` saves that operator's tensors there."""
+        """Run again up to `step`. `keep=(rank, position, folder)` saves that operator's tensors in the folder."""
         settings = self._settings(run, step)
         announce(f"replaying {run.run} up to step {step}")
         with Execution(
@@ -60,17 +60,17 @@ class Replayer:
                 shutil.copytree(execution.folder / "kept", keep[2], dirs_exist_ok=True)
         if not operators:
             raise EvidenceError(f"the replay of {run.run} did not reach step {step}: {again.error or 'it ended first'}")
-        strays_at = compare_runs(StoredTrace(self.store, run), StoredTrace(self.scratch, again)).divergence
-        return Replay(again, operators, strays_at)
+        differs_at = compare_runs(StoredTrace(self.store, run), StoredTrace(self.scratch, again)).divergence
+        return Replay(again, operators, differs_at)
 
     def save_step(self, run: Run, step: int) -> str:
-        """Stores the step's operators, for an `explain` on another machine or under other software."""
+        """Store the step's operators, for an `explain` on another machine or under other software."""
         if not run.first_step <= step <= run.last_step:
             raise UsageError(f"run {run.run} has steps {run.first_step} to {run.last_step}, and no step {step}")
         replay = self.replay(run, step, sample=True)
-        if replay.strays_at:
+        if replay.differs_at:
             raise EvidenceError(
-                f"the replay strays from run {run.run} at {replay.strays_at.describe()}, so it cannot stand "
+                f"the replay differs from run {run.run} at {replay.differs_at.describe()}, so it cannot stand "
                 "for that run. Trace the step on the machine and software that made it."
             )
         rows = [

@@ -30,7 +30,7 @@ class Gpu:
 
 
 def on_each_device(store: Store, settings: Settings) -> list[Settings]:
-    """One job for each GPU that the node has or once had; one for the CPU where it never had any."""
+    """Return one job for each GPU that the node has or once had, or one for the CPU if it never had any."""
     if settings.device != "all":
         return [settings]
     if settings.engine.ranks > 1:
@@ -52,7 +52,7 @@ def on_each_device(store: Store, settings: Settings) -> list[Settings]:
 
 
 def record_if_device_unavailable(store: Store, settings: Settings) -> Run | None:
-    """Where the job's GPU is gone or busy: a stored run that says so, and outdates the device's earlier passes."""
+    """If the job's GPU is gone or busy, store a run that says so. It outdates the device's earlier passes."""
     try:
         _require_free(store, settings)
     except DeviceUnusableError as error:

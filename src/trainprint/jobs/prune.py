@@ -126,7 +126,7 @@ class _Pruner:
         return found
 
     def _left_by_runs(self, stale: float) -> dict[str, list[str]]:
-        """These are written before their run, so a young one without a run may be about to get it."""
+        """Find the logs and similar files of deleted runs. A young one may belong to a run that is not stored yet."""
         found: dict[str, list[str]] = {}
         for entry in (entry for folder in _OF_ONE_RUN for entry in self._entries[folder].values()):
             run = entry.path.split("/")[1]
@@ -135,7 +135,7 @@ class _Pruner:
         return found
 
     def _left_by_meetings(self, stale: float) -> list[str]:
-        """A job may run for weeks, but adds a file to its meeting every few seconds."""
+        """Find the files of dead multi-node jobs. A live job adds a file every few seconds."""
         entries = self._entries["meetings"].values()
         alive = {entry.path.rpartition("/")[0] for entry in entries if entry.modified >= stale}
         return [entry.path for entry in entries if entry.path.rpartition("/")[0] not in alive]

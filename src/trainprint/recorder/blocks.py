@@ -1,4 +1,4 @@
-"""Tensors in, spool lines out: the recorder's hot path."""
+"""Collects the digests of one step. This is the recorder's hot path."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -83,7 +83,7 @@ class Block:
             self._add_stats(tensors)
 
     def drain(self, moved: tuple[int, int, int] | None = None) -> dict[str, Any]:
-        """Empties the block into a spool line. `moved=(start, end, to)` moves those rows up to row `to`."""
+        """Return the rows, and empty the block. `moved=(start, end, to)` moves those rows up to row `to`."""
         ids, digests = self.ids, self._queue.drain()
         sizes = dict(zip(self._stats, read_stats(list(self._stats.values())), strict=True)) if self._stats else {}
         self.ids, self._stats = [], {}

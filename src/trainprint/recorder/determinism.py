@@ -36,5 +36,5 @@ def configure_torch(plan: Plan) -> None:
 
 
 def _seed_of_rank(seed: int) -> int:
-    """Under torchrun each rank draws its own noise, as it would unseeded."""
+    """Give each rank under torchrun its own seed, so that it draws its own noise as it would unseeded."""
     return seed + (int(os.environ["RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else 0)

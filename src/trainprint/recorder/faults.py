@@ -14,7 +14,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def flip_bit(tensor: torch.Tensor, index: Sequence[int], bit: int) -> None:
-    """In place, and unseen by autograd, as hardware would do it."""
+    """Flip one bit in place without autograd noticing, as hardware would."""
     width = tensor.element_size() * 8
     with unobserved():
         element = tensor.data[tuple(index)].view(_INTEGERS[width // 8])
@@ -42,7 +42,7 @@ class FaultPlanter:
                 return
 
     def problem(self) -> str | None:
-        """Why nothing was flipped."""
+        """Say why nothing was flipped, or return None if the fault was planted."""
         if not self._waiting:
             return self._problem
         step, kind, name = (self._fault[key] for key in ("step", "kind", "tensor"))

@@ -14,7 +14,7 @@ _TWISTER_BYTES = 4 * 624 + 4
 
 
 def generator_digests(device: torch.device) -> dict[str, str]:
-    """Short ones will do: they only explain a difference, and never decide that there is one."""
+    """Return a short checksum of each generator's state. These explain a difference, and never decide one."""
     with unobserved():
         digests = {"torch": _short(torch.get_rng_state().numpy())}
         if device.type not in ("cpu", "meta"):

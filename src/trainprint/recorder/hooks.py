@@ -50,7 +50,7 @@ class Hooks:
 
     @property
     def phase(self) -> str:
-        """Outside a backward pass."""
+        """Return "forward" or "optimizer". It is not valid during a backward pass."""
         return "optimizer" if self._stepping and not self._in_closure else "forward"
 
     def install(self) -> None:
@@ -67,7 +67,7 @@ class Hooks:
         self._undo.close()
 
     def after_fork(self) -> None:
-        """A forked copy of a recording process is a data worker. One forked earlier may be a rank."""
+        """Stop watching in a fork of a recording process, which is a data worker. An earlier fork may be a rank."""
         self._thread = None
         self.active = self.active and not self._recorder.started and self._after_step is not None
 
@@ -112,16 +112,16 @@ class Hooks:
         return __call__
 
     def _identify(self, module: nn.Module) -> tuple[str, Model] | None:
-        """None for what is no part of a model: a wrapper, a loss, a transform of the data."""
+        """Return the module's name and model, or None for a wrapper, a loss or a transform of the data."""
         models = self._recorder.models
         inner = unwrap(module)
         if inner is not module and not torch_internals.is_compiled(module):
             return None
         if id(inner) not in models.by_module and next(inner.parameters(), None) is not None:
-            if self._after_step is None:
-                for model in models.known if self.stack else ():
+            if self._after_step is None and self.stack:
+                for model in models.known:
                     models.rescan(model)
-            elif not self._in_data_worker():
+            elif self._after_step and not self._in_data_worker():
                 models.discover(inner)
         return models.by_module.get(id(inner))
 
@@ -197,7 +197,7 @@ class Hooks:
 
     @never_compiled(callees=True)
     def _optimizer_begins(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Callable[[], Any] | None:
-        """A closure computes the gradients inside the step, so it comes back wrapped."""
+        """Record the gradients. A closure computes them inside the step, so it is returned wrapped instead."""
         recorder = self._recorder
         if not self.active or not (self._after_step or self._stepping or optimizer in recorder.optimizers):
             return None

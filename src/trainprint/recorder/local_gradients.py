@@ -22,7 +22,7 @@ class LocalGradients:
         self._handles: list[RemovableHandle] = []
 
     def watch(self, model: Model) -> None:
-        """Called at a forward pass: by then DDP has its own hooks in place, and ours run before them."""
+        """Hook the model's parameters. Call this at a forward pass, so that these hooks run before DDP's own."""
         if self._recorder.summary.world_size == 1 or model in self._models:
             return
         self._models[model] = True
@@ -36,7 +36,7 @@ class LocalGradients:
             handle.remove()
 
     def _once_unsharded(self, model: Model) -> Callable[[nn.Module, Any], None]:
-        """FSDP2 swaps in the whole parameters, which receive the local gradients, for the forward pass alone."""
+        """Return a hook for FSDP2, whose whole parameters exist only in a forward pass."""
         done = False
 
         def hook(module: nn.Module, args: Any) -> None:

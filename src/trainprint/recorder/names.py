@@ -17,7 +17,7 @@ _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The model inside DDP, torch.compile and the like."""
+    """Return the model inside DDP, torch.compile and similar wrappers."""
     while True:
         below = torch_internals.children(module)
         if isinstance(module, _PARALLEL_WRAPPERS):
@@ -62,7 +62,7 @@ class Models:
         self._labels: Counter[str] = Counter()
 
     def adopt(self, module: nn.Module, label: str | None = None) -> Model:
-        """The first model's names stand as they are; each later one's are led by its class."""
+        """Start to track a model. Each model after the first has its class name in front of its tensors' names."""
         root = unwrap(module)
         if label is None:
             label = type(root).__name__ if self._labels else ""
@@ -79,7 +79,7 @@ class Models:
                 self._watched[id(module)] = weakref.ref(module, partial(self._forget, id(module)))
 
     def discover(self, wanted: nn.Module | list[torch.Tensor]) -> None:
-        """Adopts the outermost modules that hold a module, or some parameters."""
+        """Adopt the outermost modules that hold a given module, or some given parameters."""
         # Without a collection, a dead container that holds the module would name it in some runs only.
         gc.collect()
         # isinstance would read __class__, which wakes lazy proxies.
@@ -120,7 +120,7 @@ def _named_modules(module: nn.Module, name: str, seen: set[int]) -> Iterator[tup
 
 
 def _tensors(tables: list[tuple[str, dict[str, Any]]]) -> Named:
-    """A tied tensor counts once, under its first name."""
+    """List the named tensors. A tied tensor is listed once, under its first name."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for prefix, table in tables:
         if table:

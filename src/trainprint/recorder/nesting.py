@@ -10,7 +10,7 @@ _MAX_DEPTH = 8
 
 
 def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each with its path, such as `[1][0]` or `[logits]`."""
+    """Yield each tensor inside `value` with its path, such as `[1][0]` or `[logits]`."""
     if isinstance(value, torch.Tensor):
         yield path, value
     elif depth < _MAX_DEPTH:

@@ -28,7 +28,7 @@ class Roles:
         return [value for name, value in self._named(args, kwargs).items() if name not in self.unread]
 
     def written(self, args: Any, kwargs: dict[str, Any], result: Any) -> list[Any]:
-        """What it returns, then what else it changes in place; foreach operators return nothing."""
+        """Return the operator's results, and then what it changes in place. A foreach operator has no result."""
         results = result if isinstance(result, tuple) else (result,)
         outputs = [value for position, value in enumerate(results) if position not in self.undefined_outputs]
         if self.mutated:

@@ -29,7 +29,7 @@ _OUR_MODELS = f"{_OURS}workloads{os.sep}"
 
 
 def trace_operators(recorder: Recorder, hooks: Hooks) -> None:
-    """Does nothing unless the plan asks for it."""
+    """Trace the operators of one step, if the plan asks for that."""
     if recorder.plan.operators is not None:
         recorder.listener = tracer = OperatorTracer(recorder, hooks)
         # From now on for the first step, since the recorder learns of that only once it is under way.
@@ -128,7 +128,7 @@ class OperatorTracer(TorchDispatchMode):
         return " ".join(state for name, state in generator_digests(device).items() if name.startswith("torch"))
 
     def _place(self, phase: str) -> tuple[str | None, str | None]:
-        """A backward operator has the module and the line of the forward operator that it differentiates."""
+        """Return the module and the source line. A backward operator has those of its forward operator."""
         if phase == "backward":
             return self._forward_places.get(torch_internals.running_node_number(), (None, None))
         stack = self._hooks.stack
@@ -146,7 +146,7 @@ def _tensors(values: Any) -> Iterator[torch.Tensor]:
 
 
 def _source_line(frame: FrameType | None) -> str | None:
-    """The user's own line if there is one on the stack, else that of the library that called torch."""
+    """Return the user's own line on the stack, or else the line of the library that called torch."""
     fallback = None
     while frame:
         path = frame.f_code.co_filename

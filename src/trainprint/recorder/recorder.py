@@ -1,4 +1,4 @@
-"""What is recorded of a training, step by step. hooks.py tells it what the training does."""
+"""Records a training step by step. hooks.py tells it what the training does."""
 
 import math
 import os
@@ -36,7 +36,7 @@ class StepListener(Protocol):
 
 
 class Recorder:
-    """One process's trace. It needs `start`, then `end_step` for each step, then `close`."""
+    """Records one process. Call `start`, then `end_step` after each step, and then `close`."""
 
     def __init__(self, plan: Plan, sink: Sink, platform: PlatformReader) -> None:
         self.plan = plan
@@ -65,7 +65,7 @@ class Recorder:
         """Where rows go now: the step's block, or that of an evaluation after the step before."""
 
     def start(self, tensors: Iterable[torch.Tensor]) -> None:
-        """`tensors` are some of the training's, and tell its device."""
+        """Begin the trace. `tensors` are some of the training's own, and show which device it uses."""
         self.started = True
         self._device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), self._device)
         summary = self.summary
@@ -94,7 +94,7 @@ class Recorder:
         self.spent_ns += perf_counter_ns() - began
 
     def use_model(self, model: Model) -> None:
-        """Brings a model into this step. Its first use records its initial weights."""
+        """Include a model in this step. Its first use records its initial weights."""
         self._in_play[model] = model.root()
         if model.started:
             return
@@ -163,7 +163,7 @@ class Recorder:
         self.spent_ns = spent + perf_counter_ns() - began
 
     def end_step(self, loss: Any = None, time_ms: float | None = None) -> None:
-        """`time_ms` is the step's time without fingerprinting; by default, that since the last step ended."""
+        """Record the state and write the step. By default its time is that since the last step, less fingerprinting."""
         began = perf_counter_ns()
         if not self.started:
             self.start(())
@@ -260,7 +260,7 @@ class Recorder:
                 self._add_many(block, kind, named)
 
     def _add_final_stats(self) -> None:
-        """The last step has norms and non-finite counts too, even where nobody knew that it was the last."""
+        """Give the last step its norms and non-finite counts, even if it was not known to be the last."""
         last = self._open(self.summary.last_step)
         if last.with_stats and "weight" in last.kinds:
             return

@@ -110,7 +110,7 @@ class KeptOperator:
 
 
 def sample_of(tensor: torch.Tensor) -> str | None:
-    """The bytes of evenly spread elements, in hex: enough to size a difference on another machine."""
+    """Return evenly spread elements as hex, which is enough to measure a difference on another machine."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         return None
     with unobserved():
@@ -122,7 +122,7 @@ def _bytes_of(tensor: torch.Tensor) -> bytes:
 
 
 def _copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
-    """The layout in memory chooses the kernel, and so the bits."""
+    """Copy a tensor with its layout, since the layout chooses the kernel and so the bits."""
     with unobserved():
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
             return tensor.detach().clone()

@@ -16,7 +16,7 @@ _MAX_PLAIN_SUM = 16 * _ROW
 
 
 def tensor_stats(tensors: Iterable[torch.Tensor]) -> list[TensorStats | None]:
-    """None for a tensor that holds no floating-point numbers of its own."""
+    """Return each tensor's norm and non-finite count, or None if it holds no floating-point numbers."""
     with unobserved():
         return [_stats_of(torch_internals.local_shard(tensor)) for tensor in tensors]
 
@@ -49,7 +49,7 @@ def _stats_of(tensor: torch.Tensor) -> TensorStats | None:
 
 
 def _norm(tensor: torch.Tensor) -> torch.Tensor:
-    """In rows: one long fp32 sum loses more digits than the drift that it is there to size."""
+    """Compute the norm in rows, since one long fp32 sum loses more digits than the drift that it is to measure."""
     if tensor.numel() > _MAX_PLAIN_SUM:
         flat = _widened(tensor).reshape(-1)
         whole = len(flat) // _ROW * _ROW

@@ -21,7 +21,7 @@ WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsd
 
 
 def never_compiled(*, callees: bool) -> Callable[[F], F]:
-    """Keeps the compiler from taking a function, and if asked what it calls, as a frame of its own."""
+    """Keep torch.compile from compiling a function and, with `callees`, whatever it calls."""
 
     def mark(function: F) -> F:
         action: Any = eval_frame._FrameAction
@@ -33,7 +33,7 @@ def never_compiled(*, callees: bool) -> Callable[[F], F]:
 
 
 def newest_node_number() -> int:
-    """Of the autograd node that the forward operator now running has made, if it made one."""
+    """Return the number of the autograd node that the running forward operator has made, if any."""
     return torch._C._autograd._get_sequence_nr() - 1
 
 
@@ -61,7 +61,7 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's live table, which follows replacements. `named_parameters` is too slow for every step."""
+    """Return the module's live table of parameters. `named_parameters` is too slow to call at every step."""
     return module._parameters
 
 
@@ -79,7 +79,7 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def loss_targets(loss: torch.Tensor, max_nodes: int = 12) -> list[torch.Tensor]:
-    """The labels that torch's loss functions saved for the backward pass, found near the top of the graph."""
+    """Return the labels that torch's loss functions saved for the backward pass, near the top of the graph."""
     targets: list[torch.Tensor] = []
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     for position, node in enumerate(nodes):

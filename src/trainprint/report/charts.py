@@ -49,7 +49,7 @@ _STYLE: dict[Any, Any] = {
 
 
 def load() -> None:
-    """Quietly: on its first use the library announces that it is building a font cache."""
+    """Import matplotlib without its notice that it is building a font cache."""
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
     with quick_imports():
         import matplotlib.backends.backend_svg
@@ -99,7 +99,7 @@ def spread_chart_svg(spread: "SpreadMap") -> str:
 
 
 def fleet_chart_svg(checks: Sequence[Check]) -> str:
-    """Each node's median step time, in the order of the nodes' names."""
+    """Draw each node's median step time, in the order of the nodes' names."""
     with _figure(10, 2.6, layout="constrained") as figure:
         axes = figure.subplots()
         _scatter_by_verdict(axes, checks, range(len(checks)), "step_time_p50_ms")
@@ -110,7 +110,7 @@ def fleet_chart_svg(checks: Sequence[Check]) -> str:
 
 
 def history_chart_svg(checks: Sequence[Check]) -> str:
-    """One workload's verdicts over time, each at its throughput."""
+    """Draw one workload's verdicts over time, each at its throughput."""
     dates: Any = import_module("matplotlib.dates")
 
     has_throughput = any(check.metrics.get("throughput") for check in checks)
@@ -129,7 +129,7 @@ def history_chart_svg(checks: Sequence[Check]) -> str:
 
 
 def _scatter_by_verdict(axes: Any, checks: Sequence[Check], places: Sequence[Any], metric: str) -> None:
-    """A check with no figure stands on the zero line, so that none is missed."""
+    """Draw a point for each check. One without the metric is drawn at zero, so that none is missed."""
     for verdict, colour in VERDICT_COLOURS.items():
         points = [
             (x, check.metrics.get(metric) or 0)
@@ -201,7 +201,7 @@ def _svg(figure: Any) -> str:
 
 
 def _tidied(found: re.Match[str]) -> str:
-    """Halves the size. Only tags change, never the text between them."""
+    """Shrink the SVG to about half. Only tags change, never the text between them."""
     tag = re.sub(r"(\.\d\d)\d+", r"\1", found[0]) if not found[0].startswith("<image") else found[0]
     tag = re.sub(r"^<g id=\"\w+\"", "<g", " ".join(tag.split()))
     tag = re.sub(r"'DejaVu Sans'[^;\"]*", "system-ui,sans-serif", tag)

@@ -171,7 +171,7 @@ def _stored(store: Store, check_id: str, page: str) -> str:
 
 
 def _readable(store: Store, run_id: str | None) -> Run | None:
-    """A verdict about a damaged file still gets its page."""
+    """Return the run, or None if it is damaged. A verdict about a damaged file still gets its page."""
     try:
         return store.run(run_id) if run_id else None
     except DamagedFileError:
@@ -186,7 +186,7 @@ def _by_workload(checks: Sequence[Check]) -> dict[str, list[Check]]:
 
 
 def _grouped_by_reason(checks: Sequence[Check]) -> list[tuple[Check, list[str]]]:
-    """An upgrade gives a thousand nodes one reason, which is one row."""
+    """Group the checks with the same reason, so that an upgrade of a thousand nodes is one row."""
     groups: dict[tuple[str, ...], tuple[Check, list[str]]] = {}
     for check in checks:
         device = check.device.name

@@ -34,7 +34,7 @@ class SpreadMap:
 
 
 def spread_map(expected: Trace, actual: Trace, step: int, rank: int) -> SpreadMap | None:
-    """Around the first bad step, on the rank where the difference began."""
+    """Map the steps around the first difference, on the rank where it began."""
     pairs = (
         pair for pair in step_pairs(expected, actual, rank) if pair.step >= min(step, max(1, step - _STEPS_BEFORE))
     )

@@ -29,7 +29,7 @@ from trainprint.training.child import end_with_parent
 
 
 def trials(models: Mapping[str, Settings], seed: int, faults: int) -> Iterator[dict[str, Any]]:
-    """For each fault, a training with it, and a clean one under the same injector."""
+    """Train once with each fault, and once more with the same injector idle."""
     subjects: dict[tuple[str, str], Subject] = {}
     references: dict[tuple[str, str, bool], tuple[Trained, dict[str, int]]] = {}
     for model, precision, fault in islice(draw_faults(seed), faults):

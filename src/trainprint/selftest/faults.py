@@ -42,7 +42,7 @@ class Fault:
 
 
 def draw_faults(seed: int) -> Iterator[tuple[str, str, Fault]]:
-    """Each with its model and precision. Every round has each site on each of those once."""
+    """Yield faults with a model and a precision. Each round has every site on every such pair once."""
     rng = random.Random(seed)
     bits = {cell: count(rng.randrange(32)) for cell in product(SITES, PRECISIONS)}
     while True:

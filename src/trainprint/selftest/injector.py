@@ -32,7 +32,7 @@ class Injector:
             self.strike(tensors[self.fault.seed % len(tensors)])
 
     def watching(self, site: str, step: int) -> AbstractContextManager[Any]:
-        """Goes round a forward or a backward pass."""
+        """Return the context in which to run a forward or a backward pass."""
         if self.fault.site not in OPERATOR_SITES:
             return nullcontext()
         return _Operators(self, site, self._operator if site == self.fault.site and step in self.fault.steps else -1)
@@ -53,7 +53,7 @@ class Injector:
 
 
 def damaged(rows: np.ndarray, fault: Fault, width: int, rng: random.Random) -> np.ndarray:
-    """A copy of `rows`, which holds each element's bits as an unsigned number."""
+    """Return a damaged copy of `rows`, which holds each element's bits as an unsigned number."""
     rows = rows.copy()
     flat, word = rows.reshape(-1), rows.dtype.type
     mask = word(1 << fault.bit % width)

@@ -23,7 +23,7 @@ _MAX_SILENCE_SECONDS = 900
 
 @contextmanager
 def campaign(models: Mapping[str, Settings], seed: int, faults: int, folder: Path) -> Iterator[Iterator[Any]]:
-    """Starts it at once, and gives its trials as they come."""
+    """Start the campaign's process at once, and yield an iterator over its trials."""
     plan = Plan(str(folder), hash_seed=0, deterministic_algorithms=True, threads=1)
     plan.save()
     described = {name: settings.model_dump(mode="json") for name, settings in models.items()}

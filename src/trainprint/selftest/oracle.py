@@ -64,15 +64,15 @@ class Oracle:
 
 
 def first_change(clean: list[Row], rows: list[Row]) -> Truth | None:
-    for ours, theirs in zip_longest(clean, rows):
-        if ours == theirs:
+    for left, right in zip_longest(clean, rows):
+        if left == right:
             continue
-        if ours is None or theirs is None or ours[:-1] != theirs[:-1]:
-            return Truth(*(theirs or ours)[:3])
-        kind = f"u{ours.dtype.itemsize}"
-        flipped = np.frombuffer(ours.content, kind) ^ np.frombuffer(theirs.content, kind)
+        if left is None or right is None or left[:-1] != right[:-1]:
+            return Truth(*(right or left)[:3])
+        kind = f"u{left.dtype.itemsize}"
+        flipped = np.frombuffer(left.content, kind) ^ np.frombuffer(right.content, kind)
         if len(places := np.flatnonzero(flipped)) > 1:
-            return Truth(*ours[:3])
-        bits, index = int(flipped[places[0]]), list(map(int, np.unravel_index(places[0], ours.shape)))
-        return Truth(ours.step, ours.kind, ours.tensor, index, bits.bit_length() - 1 if bits.bit_count() == 1 else None)
+            return Truth(*left[:3])
+        bits, index = int(flipped[places[0]]), list(map(int, np.unravel_index(places[0], left.shape)))
+        return Truth(left.step, left.kind, left.tensor, index, bits.bit_length() - 1 if bits.bit_count() == 1 else None)
     return None

@@ -14,9 +14,9 @@ _CHECKPOINTED = ("loss", "head", "classifier.1")
 
 def rivals_steps(clean: list[Row], rows: list[Row]) -> dict[str, int | None]:
     def first(watched: Callable[[Row], bool], figure: Callable[[Row], object]) -> int | None:
-        for ours, theirs in zip_longest(filter(watched, clean), filter(watched, rows)):
-            if ours != theirs and (ours is None or theirs is None or figure(ours) != figure(theirs)):
-                return int((theirs or ours).step)
+        for left, right in zip_longest(filter(watched, clean), filter(watched, rows)):
+            if left != right and (left is None or right is None or figure(left) != figure(right)):
+                return int((right or left).step)
         return None
 
     return {
@@ -29,10 +29,10 @@ def rivals_steps(clean: list[Row], rows: list[Row]) -> dict[str, int | None]:
 
 
 def _content(row: Row) -> bytes:
-    """A perfect hash."""
+    """Stand in for a perfect hash."""
     return row.content
 
 
 def _first_mean(row: Row) -> float:
-    """The loss itself, or the mean of the first sample's logits."""
+    """Return the loss itself, or the mean of the first sample's logits."""
     return row.values().reshape(row.shape or (1,))[0].float().mean().item()

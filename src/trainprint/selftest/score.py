@@ -28,7 +28,7 @@ class Score:
                 self._failures.append(trial)
 
     def to_json(self, flow: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """`flow` has the cases that went through the whole chain. A goal that nothing tested is not reached."""
+        """Return the scores. `flow` has the cases that went through `run`. An untested goal is not reached."""
         counts, ours = self._counts, self._methods["trainprint"]
         goals = {
             "caught_at_its_step": 0 < counts["visible"] == ours["at_its_step"]
@@ -50,13 +50,15 @@ class Score:
         }
 
     def _add(self, trial: Mapping[str, Any]) -> bool:
-        """False where the detector was wrong."""
+        """Count one trial, and return whether the detector was right."""
         fault, truth, found = trial["fault"], trial["truth"], trial["found"] or {}
         is_visible = bool(trial["changed_bits"] and truth)
         steps = {"trainprint": found.get("step", -1) if trial["alarm"] else None, **trial["rivals"]}
         for name, step in steps.items():
-            self._methods[name]["caught" if is_visible else "false_alarms"] += step is not None
-            self._methods[name]["at_its_step"] += is_visible and step == truth["step"]
+            if step is not None:
+                self._methods[name]["caught" if is_visible else "false_alarms"] += 1
+            if is_visible and step == truth["step"]:
+                self._methods[name]["at_its_step"] += 1
         if not fault["steps"]:
             self._counts.update(clean=1, clean_differed=int(truth is not None))
             return not trial["alarm"]
@@ -65,9 +67,8 @@ class Score:
         in_time = is_visible and steps["trainprint"] == truth["step"]
         for by in ("model", "precision", "site", "pattern", "timing"):
             group = self._groups[by][trial.get(by) or fault[by]]
-            for name in ("changed_no_bit", "masked", "visible"):
-                group[name] += name == fate
-            group["at_its_step"] += in_time
+            group.update({"changed_no_bit": 0, "masked": 0, "visible": 0, "at_its_step": int(in_time)})
+            group[fate] += 1
         if not is_visible:
             return not trial["alarm"]
         is_flip = truth["bit"] is not None

@@ -33,7 +33,7 @@ def draw_cases(seed: int) -> list[Case]:
     sites = rng.sample(["gradient", "weight", "optimizer"], 3)
 
     def flip(recurrence: str, shifts: list[int]) -> Case:
-        """Each of `shifts` is a training whose flip is that many bits further on."""
+        """Make a case with one training for each of `shifts`, whose flipped bit is that many places further on."""
         site, step, bit, place = sites.pop(), rng.randint(1, STEPS), rng.randrange(22), rng.getrandbits(32)
         parameter = rng.choice(_PARAMETERS)
         faults = [Fault(site, "bit", "once", [step], bit + shift, place) for shift in shifts]
@@ -53,7 +53,7 @@ def draw_cases(seed: int) -> list[Case]:
 def try_cases(
     cases: list[Case], lstm: Settings, run: Callable[[Settings], Check], folder: Path
 ) -> Iterator[dict[str, Any]]:
-    """`run` is the main job, on a store that holds nothing yet."""
+    """Yield the outcome of each case. `run` is the main job, on a store that holds nothing yet."""
     troubles = folder / "troubles.json"
 
     def check_of(case: Case) -> Check:

@@ -35,7 +35,7 @@ def operator_paths(store: Store, run_id: str) -> list[str]:
 
 
 def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: Sequence[Baselines]) -> list[str]:
-    """Returns the ids of all runs written. The same content always gives the same bytes."""
+    """Write an archive, and return the ids of its runs. The same content always gives the same bytes."""
     ids = sorted({*run_ids, *(baseline.run for state in states for baseline in state.current)})
     paths = {move_path(state.key, state.number) for state in states if state.current}
     for run_id in ids:
@@ -62,7 +62,7 @@ def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: S
 
 
 def unpack(source: Path, folder: Path) -> None:
-    """Copies out the members as plain files, and only under names that a store has."""
+    """Copy the archive's members into `folder`, refusing any name that a store does not use."""
     try:
         if not source.is_file():
             raise UsageError(f"there is no file '{source}'")

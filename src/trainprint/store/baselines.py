@@ -34,14 +34,14 @@ class Baselines:
 
     @classmethod
     def at(cls, store: Store, key: str, number: int | None = None) -> Self:
-        """The newest state, unless a move's number is given."""
+        """Read the state after move `number`, or by default the newest state."""
         if number is None:
             number = max(move_numbers(store, key), default=0)
         rows = store.read_records(move_path(key, number), Baseline) if number else []
         return cls(store, key, number, [row for row in rows if row.action != "rollback"])
 
     def nearest(self, platform: Platform) -> Baseline | None:
-        """The fewest differing fields, then the newest."""
+        """Return the baseline whose platform differs in the fewest fields, and of those the newest."""
         return min(
             self.current,
             key=lambda known: (len(known.platform.changes_to(platform)), -known.number),
@@ -49,7 +49,7 @@ class Baselines:
         )
 
     def move(self, run: Run, platform: Platform, *, action: str, provisional: bool, reason: str) -> Baseline | None:
-        """Holds `platform` to `run`. None when another writer moved first: read the state again."""
+        """Make `run` the baseline of `platform`. Return None if another writer moved first."""
         assert run.unfit_as_baseline is None and run.fingerprint is not None
         baseline = Baseline(
             workload=run.workload,
@@ -93,7 +93,7 @@ def move_path(key: str, number: int) -> str:
 
 
 def all_baselines(store: Store) -> tuple[list[Baseline], list[DamagedFileError]]:
-    """Those that can be read, and why the others cannot."""
+    """Return the baselines that can be read, and an error for each workload whose baselines cannot."""
     baselines, damage = [], []
     for key in workload_keys(store):
         try:
@@ -104,7 +104,7 @@ def all_baselines(store: Store) -> tuple[list[Baseline], list[DamagedFileError]]
 
 
 def promote(store: Store, run: Run, reason: str) -> Baseline:
-    """Makes `run` the baseline of its workload and platform. It also mends a workload whose last move is damaged."""
+    """Make `run` the baseline of its workload and platform. This works even if the last move is damaged."""
     if run.unfit_as_baseline:
         raise UsageError(f"run {run.run} cannot be a baseline: {run.unfit_as_baseline}")
     store.verify_traces(run)

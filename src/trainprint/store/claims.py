@@ -53,7 +53,7 @@ def claimed_subjects(files: Files) -> set[str]:
 
 @contextmanager
 def pruning(files: Files, subjects: Collection[str]) -> Iterator[set[str]]:
-    """Yields the subjects that writers hold. Read what refers to the others again before deleting them."""
+    """Yield the subjects that writers have claimed. Before deleting any other, read what refers to it again."""
     owner = f"{new_id()}.{_PRUNING}"
     try:
         for subject in subjects:

@@ -24,18 +24,18 @@ class Files(Protocol):
     location: str
 
     def open(self, path: str) -> BinaryIO:
-        """Seekable. Raises FileNotFoundError."""
+        """Open a seekable file for reading, or raise FileNotFoundError."""
 
     def create(self, path: str, content: bytes | Path) -> bool:
-        """False, and nothing written, when the file is there already."""
+        """Write a new file. If it exists already, write nothing and return False."""
 
     def exists(self, path: str) -> bool: ...
 
     def names(self, folder: str) -> list[str]:
-        """The files and folders directly in `folder`, sorted; none when it is not there."""
+        """List the files and folders directly in `folder`, sorted. A missing folder is empty."""
 
     def walk(self, folder: str) -> list[Entry]:
-        """Every file at any depth below `folder`, hidden ones too, sorted."""
+        """List every file at any depth below `folder`, sorted, including hidden ones."""
 
     def delete(self, path: str) -> None: ...
 
@@ -121,7 +121,7 @@ class FolderFiles:
 
     @contextmanager
     def _draft(self, folder: Path, content: bytes | Path) -> Iterator[Path]:
-        """The content on disk under a hidden name, which Parquet readers pass over."""
+        """Write the content under a hidden name, which Parquet readers ignore."""
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f".{uuid.uuid4().hex}.draft"
         try:

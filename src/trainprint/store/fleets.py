@@ -1,4 +1,4 @@
-"""What a fleet adds to the store: each judgement as one file of checks, and the clears of nodes."""
+"""What a fleet adds to the store. A judgement is the set of verdicts from one fleet check, kept in one file."""
 
 import io
 from collections.abc import Sequence
@@ -42,12 +42,12 @@ def fleet_path(fleet_id: str) -> str:
 
 
 def fleet_ids(store: Store) -> list[str]:
-    """Oldest first."""
+    """Return the ids of the judgements, oldest first."""
     return store.ids("fleets")
 
 
 def add_fleet(store: Store, checks: Sequence[Check]) -> None:
-    """All rows have the judgement's id as their `check`."""
+    """Store a judgement. All its rows have its id as their `check`."""
     table, file = Check.to_table(checks), io.BytesIO()
     with parquet.table_writer(file, table.schema) as writer:
         writer.write_table(table, _GROUP_ROWS)
@@ -88,6 +88,6 @@ def add_clear(store: Store, clear: Clear) -> None:
 
 
 def read_clears(store: Store, problems: list[StoreError]) -> list[Clear]:
-    """Oldest first."""
+    """Return every clear, oldest first."""
     files = readable(lambda name: store.read_records(f"clears/{name}.parquet", Clear), store.ids("clears"), problems)
     return [clear for clears in files for clear in clears]

@@ -13,18 +13,18 @@ _MIN_KEY_LENGTH = 6
 
 
 def read_move(store: Store, key: str, number: int) -> Baseline:
-    """The row that the move itself wrote, among those that it carried over."""
+    """Return the row that the move itself wrote, and not those that it carried over."""
     rows = store.read_records(move_path(key, number), Baseline)
     return max(reversed(rows), key=lambda row: row.number)
 
 
 def moves(store: Store, key: str, problems: list[StoreError]) -> list[Baseline]:
-    """Oldest first."""
+    """Return the workload's moves, oldest first."""
     return list(readable(lambda number: read_move(store, key, number), move_numbers(store, key), problems))
 
 
 def find_workloads(store: Store, reference: str | None) -> list[str]:
-    """The keys that a workload's name, a prefix of its key, or any of its runs stands for. None stands for all."""
+    """Return the keys that a workload's name, a prefix of its key, or one of its runs stands for, or else all keys."""
     keys = [key for key in workload_keys(store) if move_numbers(store, key)]
     if reference is None:
         return keys
@@ -43,7 +43,7 @@ def find_workloads(store: Store, reference: str | None) -> list[str]:
 
 
 def roll_back(store: Store, key: str, reason: str, *, to: int | None = None) -> Baselines:
-    """Restores the state after move `to`, as a new move. By default it undoes the last move that is still in force."""
+    """Restore the state after move `to`, as a new move. By default, undo the last move that is still in force."""
     newest = max(move_numbers(store, key), default=0)
     if to is None:
         to = _in_force(store, key, newest) - 1
@@ -70,7 +70,7 @@ def roll_back(store: Store, key: str, reason: str, *, to: int | None = None) -> 
 
 
 def _in_force(store: Store, key: str, number: int) -> int:
-    """Looks through rollbacks, so that a second one goes further back instead of undoing the first."""
+    """Follow rollbacks to the move that they restored, so that a second rollback goes further back."""
     while number:
         move = next(readable(lambda each: read_move(store, key, each), [number], []), None)
         if move is None or move.restores is None or not 0 <= move.restores < number:

@@ -93,7 +93,7 @@ def _is_same_file(store: Store, staged: Store, path: str) -> bool:
 
 
 def _add_run(store: Store, staged: Store, run: Run) -> bool:
-    """False for a run that the store had. One that was made here stays trusted, and takes nothing unhashed."""
+    """Add a run, and return False if the store had it. A run that was made here takes no unhashed files."""
     marker = f"imported/{run.run}"
     with claims.claimed(store.files, run.run):
         for path in shared_paths(run):
@@ -131,7 +131,7 @@ def _of_platform(state: Baselines, baseline: Baseline) -> list[Baseline]:
 
 
 def _rivals(state: Baselines, baseline: Baseline, on_conflict: OnConflict) -> list[Baseline]:
-    """The store's baselines that `baseline` would displace, and that have other bits."""
+    """Return the store's baselines that `baseline` would displace, and that have other bits."""
     rivals = [known for known in _of_platform(state, baseline) if known.fingerprint != baseline.fingerprint]
     if rivals and on_conflict == "fail":
         raise UsageError(

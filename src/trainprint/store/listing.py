@@ -18,7 +18,7 @@ _THREADS, _BATCH = 4, 50
 
 
 def readable(read: Callable[[K], T], keys: Iterable[K], problems: list[StoreError]) -> Iterator[T]:
-    """What `read` gives for each key. Why a file is unreadable goes to `problems`; an unreachable store raises."""
+    """Yield what `read` gives for each key. A damaged file adds to `problems`, and an unreachable store raises."""
     for key in keys:
         try:
             yield read(key)
@@ -27,7 +27,7 @@ def readable(read: Callable[[K], T], keys: Iterable[K], problems: list[StoreErro
 
 
 def readable_in_threads(read: Callable[[K], T], keys: Sequence[K], problems: list[StoreError]) -> Iterator[T]:
-    """In the same order. Both a network's waits and Parquet's decoding let other threads run."""
+    """Do as `readable` does, in several threads. Waiting for a network and decoding Parquet release the GIL."""
     batches = (keys[start : start + _BATCH] for start in range(0, len(keys), _BATCH))
     pool = ThreadPoolExecutor(_THREADS)
     try:
@@ -38,7 +38,7 @@ def readable_in_threads(read: Callable[[K], T], keys: Sequence[K], problems: lis
 
 
 def checks_of(store: Store, run: Run, problems: list[StoreError]) -> list[Check]:
-    """Oldest first."""
+    """Return the checks that name the run, oldest first."""
     floor = id_floor(run.started - _CLOCK_SKEW)
     later = [check_id for check_id in store.ids("checks") if check_id >= floor]
     return [check for check in readable(store.check, later, problems) if run.run in (check.run, check.rerun)]

@@ -34,7 +34,7 @@ class NewerFormatError(StoreError):
 
 @contextmanager
 def table_writer(file: BinaryIO, schema: pa.Schema, *, keep_arrow_schema: bool = False) -> Iterator[pq.ParquetWriter]:
-    """`file` must be open for reading and writing."""
+    """Write a Parquet file with its checksum. `file` must be open for reading and writing."""
     with pq.ParquetWriter(
         file, schema, compression="zstd", write_statistics=False, store_schema=keep_arrow_schema
     ) as writer:
@@ -62,7 +62,7 @@ def decode(content: bytes, name: str, columns: list[str] | None = None) -> pa.Ta
 
 
 def decode_bounded(content: bytes, name: str, max_rows: int) -> pa.Table:
-    """Refuses a small file that would unpack to a huge table."""
+    """Decode a file, unless it would unpack to a huge table."""
     verify(io.BytesIO(content), name)
     with explained(name):
         source = open_bounded(pa.BufferReader(content), name, max_rows=max_rows)
@@ -91,7 +91,7 @@ def open_bounded(file: BinaryIO, name: str, *, max_rows: int) -> pq.ParquetFile:
 
 
 def bounded_batches(source: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
-    """A dictionary can repeat a value as long as its whole column in every row, so large columns get small batches."""
+    """Read in batches of bounded size. Dictionary encoding can repeat a very long value in every row."""
     for index in range(source.num_row_groups):
         group = source.metadata.row_group(index)
         columns = map(group.column, range(group.num_columns))
@@ -122,7 +122,7 @@ def verify(file: BinaryIO, name: str) -> None:
 
 
 def _find_label(file: BinaryIO) -> tuple[int, bytes, int] | None:
-    """The version, the stated checksum, and where in the file that checksum stands."""
+    """Return the format version, the stated checksum, and the offset of that checksum in the file."""
     size = file.seek(0, os.SEEK_END)
     if size < 12:
         return None

@@ -71,7 +71,7 @@ class Record:
 
     @classmethod
     def from_table(cls, table: pa.Table) -> list[Self]:
-        """A column that the file lacks takes its default, and one that this release lacks is ignored."""
+        """Build a record from each row. A missing column takes its default, and an unknown one is ignored."""
         return [
             cls(**{name: _typed(value, cls.COLUMNS[name]) for name, value in row.items() if name in cls.COLUMNS})
             for row in table.to_pylist()

@@ -135,7 +135,7 @@ class S3Files:
         return f"{self._bucket}/{self._prefix}{path}".rstrip("/")
 
     def _reader(self) -> Any:
-        """Given the keys, region and endpoint, pyarrow looks nothing up. It is made anew when the keys are renewed."""
+        """Return pyarrow's file system. It is told everything, so it looks nothing up. New keys renew it."""
         keys = self._credentials.get_frozen_credentials()
         if keys != self._keys:
             endpoint = urlsplit(self._client.meta.endpoint_url)
@@ -167,7 +167,7 @@ class S3Files:
             raise StoreError(f"cannot {verb} the store '{self.location}': {self._without_keys(str(error))}") from None
 
     def _without_keys(self, text: str) -> str:
-        """A server may quote the key that it refuses."""
+        """Remove the access keys from a message, since a server may quote a key that it refuses."""
         known = vars(getattr(self, "_credentials", None) or self)
         for name in ("access_key", "secret_key", "token", "_access_key", "_secret_key", "_token"):
             if known.get(name):
@@ -176,7 +176,7 @@ class S3Files:
 
 
 def _parse(url: str) -> tuple[str, str, dict[str, str]]:
-    """The bucket, the prefix of every key, and the options. A refused URL is not quoted: it may hold a secret."""
+    """Return the bucket, the key prefix and the options. An error never quotes the URL, which may hold a secret."""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -194,7 +194,7 @@ def _parse(url: str) -> tuple[str, str, dict[str, str]]:
 
 @contextmanager
 def _metadata_switched_off() -> Iterator[None]:
-    """pyarrow's client may ask the instance for a default region even when given one. Only this variable stops it."""
+    """Keep pyarrow's client from asking the instance for a region, which it may do even when given one."""
     before = os.environ.get(_NO_METADATA)
     os.environ[_NO_METADATA] = "true"
     try:

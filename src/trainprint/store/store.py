@@ -45,7 +45,7 @@ class Store:
 
     @contextmanager
     def open_verified(self, path: str) -> Iterator[BinaryIO]:
-        """For a file that may be too large to hold in memory."""
+        """Verify and open a file that may be too large to hold in memory."""
         with self._open(path) as file:
             parquet.verify(file, self.full_path(path))
             yield file
@@ -66,7 +66,7 @@ class Store:
             raise StoreError(f"{self.full_path(path)} exists already")
 
     def ids(self, folder: str) -> list[str]:
-        """Oldest first."""
+        """Return the ids of the records in a folder, oldest first."""
         pattern = re.compile(ID_PATTERN + re.escape(_SUFFIX))
         return [name.removesuffix(_SUFFIX) for name in self.files.names(folder) if pattern.fullmatch(name)]
 
@@ -76,7 +76,7 @@ class Store:
         self.release_shared(run)
 
     def add_shared(self, path: str, content: Path, run_id: str) -> None:
-        """A trace or rng file, which other runs may share. It is safe from `prune` until the run is added."""
+        """Store a trace or rng file, which other runs may share. It is safe from `prune` until the run is added."""
         claims.claim(self.files, Path(path).stem, run_id)
         self.files.create(path, content)
 
@@ -91,7 +91,7 @@ class Store:
         return run
 
     def find_run(self, reference: str) -> Run:
-        """By id, a prefix of one, `latest` or `NAME@latest`. A rerun is never the latest."""
+        """Find a run by its id, a prefix of one, `latest` or `NAME@latest`. A rerun is never the latest."""
         ids = self.ids("runs")
         if not ids:
             raise UsageError(f"the store '{self.location}' has no runs")
@@ -129,7 +129,7 @@ class Store:
         return [self.full_path(f"logs/{run_id}/{name}") for name in self.files.names(f"logs/{run_id}")]
 
     def logs(self, run_id: str) -> dict[str, str]:
-        """Each log's text, by its full path; of a very long one, the end."""
+        """Return the text of each log by its full path. Only the end of a very long log is read."""
         logs = {}
         for name in self.files.names(f"logs/{run_id}"):
             with self._open(f"logs/{run_id}/{name}") as file:
@@ -173,7 +173,7 @@ def shared_paths(run: Run) -> list[str]:
 
 
 def hashed_path(folder: str, content_hash: str) -> str:
-    """Names come out of stored files, and must not lead out of the store."""
+    """Return the path of a file that is named by its hash. The name is checked, so it cannot leave the store."""
     if not _HASH.fullmatch(content_hash):
         raise DamagedFileError(f"{content_hash!r} is not the name of a file in {folder}/")
     return f"{folder}/{content_hash}{_SUFFIX}"

@@ -27,7 +27,7 @@ class Problem:
 def verify_store(
     store: Store, track: Callable[[list[str]], Iterable[str]] = lambda paths: paths
 ) -> tuple[int, list[Problem]]:
-    """The number of files checked, and one problem for each bad file. `track` may show progress."""
+    """Return the number of files checked, and one problem for each bad file. `track` may show progress."""
     paths = [entry.path for entry in store.files.walk("") if _is_visible_parquet(entry.path)]
     if not paths:
         raise UsageError(f"there is nothing to verify in the store '{store.location}'")
@@ -55,7 +55,7 @@ def _is_visible_parquet(path: str) -> bool:
 
 
 def _read(store: Store, path: str) -> Iterator[str]:
-    """Verifies one file, and yields those that it refers to."""
+    """Verify one file, and yield the paths that it refers to."""
     if match := _RUN.fullmatch(path):
         yield from shared_paths(store.run(match[1]))
     elif _CHECK.fullmatch(path):
