@@ -18,7 +18,7 @@ _MAX_CURVES = 5
 
 
 def publish_check(store: Store, check: Check) -> None:
-    facts = {name: getattr(check, name) for name in ("verdict", "exit_code", "check", "report")}
+    facts = {name: getattr(check, name) for name in ("verdict", "exit_code", "check", "report", "suspects", "drill")}
     emit_verdict(facts | {"reason": f"{check.node}: {check.reason}", "drain": to_drain([check])})
     _publish_curve(store, check)
     if check.expectations:

@@ -18,7 +18,15 @@ def schedule_resource(name: str) -> str:
 def emit_verdict(facts: Mapping[str, Any]) -> None:
     """Emit a verdict's event from at least `verdict`, `exit_code` and `reason`. Chat services show its `text`."""
     text = f"trainprint: {facts['verdict']}. {facts['reason']}"
-    payload = {"schema": 1, "drain": [], **facts, "schedule": deployment.name, "flow_run": flow_run.id}
+    payload = {
+        "schema": 1,
+        "drain": [],
+        "suspects": [],
+        "drill": False,
+        **facts,
+        "schedule": deployment.name,
+        "flow_run": flow_run.id,
+    }
     resource = {"prefect.resource.id": f"trainprint.verdict.{flow_run.id}", "prefect.resource.name": facts["verdict"]}
     emit_event(FAILED if facts["exit_code"] else PASSED, resource, payload=payload | {"text": _as_chat_text(text)})
 

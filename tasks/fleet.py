@@ -1,12 +1,12 @@
 """The tasks from a fleet's stored runs to its reported verdict."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 from trainprint.fleet import judgement
 from trainprint.fleet.judgement import Judgement, Round
 from trainprint.report.pages import with_fleet_page
-from trainprint.store.fleets import add_fleet
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 from trainprint.tasks.task import in_flow, task
@@ -28,7 +28,7 @@ def judge_in_task(
 
 def report_fleet(store: Store, judged: Judgement) -> list[Check]:
     checks = with_fleet_page(store, judged.checks)
-    add_fleet(store, checks)
+    judgement.store_judgement(store, replace(judged, checks=checks))
     if in_flow():
         from trainprint.tasks.artifacts import publish_fleet
 

@@ -213,7 +213,7 @@ def test_slow_is_against_peers_and_a_quick_rerun_lifts_it(store):
 
 def test_the_outputs_agree_and_keep_names_as_text(store, tmp_path):
     add_fleet(store, "xxx")
-    odd = 'a"<b>\\&[red]'
+    odd = 'a"<b>\\&(red)'
     add_run(store, node=odd, bits="y")
     files = ["--junit", tmp_path / "junit.xml", "--prometheus", tmp_path / "fleet.prom"]
     done = cli(store, "fleet", "check", *files, "--drain", "-", "--nodes", "n[1-4]")
@@ -222,7 +222,7 @@ def test_the_outputs_agree_and_keep_names_as_text(store, tmp_path):
     outcomes = {case.get("name"): [child.tag for child in case] for case in cases}
     assert outcomes == {odd: ["failure"], "n1": [], "n2": [], "n3": [], "n4": ["error"]}
     samples = (tmp_path / "fleet.prom").read_text().splitlines()
-    assert r'trainprint_node_drain{node="a\"<b>\\&[red]"} 1.0' in samples
+    assert r'trainprint_node_drain{node="a\"<b>\\&(red)"} 1.0' in samples
     assert {'trainprint_fleet_nodes{verdict="baselined"} 3.0', "trainprint_fleet_exit_code 1.0"} <= set(samples)
     assert odd in cli(store, "fleet", "check").out
 

@@ -127,6 +127,5 @@ def _draw_audit(audit: "Audit", console: "Console") -> None:
         console.print()
         print_table(console, ["setting", "against", "moves the bits", ""], rows)
     if audit.divergence and audit.divergence.kind != "input":
-        print_line(
-            console, f"\nTo look for the operator: trainprint explain {audit.runs[-1]} --against {audit.runs[0]}"
-        )
+        console.print()
+        print_line(console, f"To look for the operator: trainprint explain {audit.runs[-1]} --against {audit.runs[0]}")

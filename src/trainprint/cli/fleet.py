@@ -94,11 +94,11 @@ def _check(args: argparse.Namespace) -> int:
 
 def _clear(args: argparse.Namespace) -> int:
     from trainprint.fleet.clearing import clear_nodes
-    from trainprint.fleet.hostlist import expand, fold
+    from trainprint.fleet.hostlist import fold
     from trainprint.store.store import Store
 
     problems: list[StoreError] = []
-    clears = clear_nodes(Store(args.store), expand(args.nodes), args.reason, problems)
+    clears = clear_nodes(Store(args.store), args.nodes, args.reason, problems)
     warn(problems)
     lifted = counted(sum(len(clear.runs) for clear in clears), "corrupt verdict")
     words = f"Cleared {fold(clear.node for clear in clears)}, lifting {lifted}. Only a new run can pass it."

@@ -1,9 +1,10 @@
 """`trainprint runs` and `trainprint show`."""
 
 import argparse
+from collections.abc import Mapping
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import print_fields, print_line, print_table, warn, whole_number
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _LISTED = ("run", "name", "node", "started", "status", "last_step", "fingerprint", "rerun_of", "faulted", "dry")
 _MAX_EPOCHS_SHOWN = 20
+_MAX_IMPORTS_SHOWN = 20
 
 
 def register(commands: Commands) -> None:
@@ -33,7 +35,7 @@ def _list(args: argparse.Namespace) -> int:
 
     store = Store(args.store)
     problems: list[StoreError] = []
-    newest_first = readable(store.run, reversed(store.ids("runs")), problems)
+    newest_first = readable(store.run, reversed(store.arrivals()), problems)
     chosen = (run for run in newest_first if args.name in (None, run.name) and args.node in (None, run.node))
     listed, rows = [], []
     for run in islice(chosen, args.limit):
@@ -73,6 +75,17 @@ def _format_status(run: "Run") -> str:
     return ", ".join([run.status, *(word for word, applies in marks.items() if applies)])
 
 
+def _without_long_lists(platform: Mapping[str, Any]) -> dict[str, Any]:
+    """A framework that is not installed as a package brings thousands of modules."""
+    fields = dict(platform)
+    for family in ("module", "package"):
+        if len(names := [name for name in fields if name.startswith(f"{family}:")]) > _MAX_IMPORTS_SHOWN:
+            for name in names[_MAX_IMPORTS_SHOWN:]:
+                del fields[name]
+            fields[f"{family}:..."] = f"{len(names) - _MAX_IMPORTS_SHOWN:,} more, which --json lists"
+    return fields
+
+
 def _draw_run(run: "Run", checks: list["Check"], logs: list[str], console: "Console") -> None:
     facts = {
         "name": run.name,
@@ -87,7 +100,7 @@ def _draw_run(run: "Run", checks: list["Check"], logs: list[str], console: "Cons
     print_fields(console, f"Run {run.run}", facts)
     sections = {
         "Workload": run.workload,
-        "Platform": run.platform,
+        "Platform": _without_long_lists(run.platform),
         "Device": run.device.to_json(),
         "Metrics": run.metrics,
     }

@@ -37,17 +37,17 @@ def print_facts(console: "Console", facts: Mapping[str, Any]) -> None:
 
 
 def draw_check(check: "Check", console: "Console") -> None:
-    from trainprint.verdicts.advice import ADVICE
+    from trainprint.verdicts.advice import advice_on
 
     device = f" ({check.device.name})" if check.device.name else ""
-    print_headline(console, check.headline, check.exit_code, f"{cell(check.name)} on {check.node}{device}")
+    drill = ", a drill" if check.drill else ""
+    print_headline(console, check.headline, check.exit_code, f"{cell(check.name)} on {check.node}{device}{drill}")
     for text in (check.reason, *check.notes):
         print_paragraph(console, text)
     facts = {"run": check.run, "rerun": check.rerun, "baseline": check.baseline, "report": check.report}
     print_facts(console, {"training": format_metrics(check.metrics), **facts})
     if check.next != "none":
-        locate = f" To look for the operator: trainprint explain {check.run}" if _can_be_explained(check) else ""
-        print_paragraph(console, f"Next: {ADVICE[check.next]}{locate}")
+        print_paragraph(console, f"Next: {advice_on(check)}")
 
 
 def draw_run(run: "Run", console: "Console") -> None:
@@ -75,9 +75,21 @@ def draw_comparison(comparison: "Comparison", console: "Console") -> None:
             if len(spread) <= _SPREAD_ROWS
             else [*spread[: _SPREAD_ROWS - 2], spread[len(spread) // 2 + 2], spread[-1]]
         )
-        rows = [(each.step, f"{each.differing} of {each.compared}", each.size and f"{each.size:.1e}") for each in shown]
+        rows = [
+            (
+                each.step,
+                f"{each.differing} of {each.compared}",
+                _format_size(each.loss_size),
+                _format_size(each.norm_size),
+            )
+            for each in shown
+        ]
         console.print()
-        print_table(console, ["step", "tensors that differ", "largest relative difference"], rows)
+        print_table(
+            console,
+            ["step", "tensors that differ", "loss, relative difference", "norms, largest relative difference"],
+            rows,
+        )
     if comparison.changes:
         console.print()
         print_table(
@@ -108,5 +120,7 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
     return ", ".join(quality + ([f"{step_time:,.1f} ms a step"] if step_time else []))
 
 
-def _can_be_explained(check: "Check") -> bool:
-    return check.verdict in ("corrupt", "drift", "nondeterministic") and check.divergence is not None
+def _format_size(size: float | None) -> str:
+    if size is None:
+        return "not kept"
+    return f"{size:.1e}" if size else "none"

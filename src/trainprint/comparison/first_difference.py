@@ -1,5 +1,6 @@
 """Describes the first place at which two traces differ, and what kind of cause that points to."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from trainprint.comparison.alignment import StepPair
 from trainprint.comparison.trace import Trace
-from trainprint.core.places import Divergence
+from trainprint.core.places import Divergence, Flip
 from trainprint.digests.value import Digest, Location, locate
 from trainprint.store.records import Run
 
@@ -21,6 +22,7 @@ Origin = Literal["data", "initial_state", "generator", "structure", "unrecorded"
 _PHASES = {"local_gradient": 1, "gradient": 2, "weight": 3, "buffer": 3, "optimizer": 3}
 # A parameter server works after its workers' gradients, and before they hold the new weights.
 _SERVER_PHASE = 2.5
+_MIN_ELEMENTS_FOR_A_FLIP = 200
 _COMPUTED = {
     "activation": "the inputs and weights agree, but the output of '{name}' does not",
     "loss": "every activation agrees, but the loss does not: look at the labels, or at how the loss is computed",
@@ -41,6 +43,7 @@ class FirstDifference:
     explanation: str
     moment: tuple[int, float, int]
     """The step, the phase within it and the row. It orders the differences of several ranks."""
+    flip: Flip | None
 
 
 def first_difference(pair: StepPair, expected: Trace, actual: Trace, rank: int) -> FirstDifference:
@@ -55,7 +58,20 @@ def first_difference(pair: StepPair, expected: Trace, actual: Trace, rank: int) 
     phase = _SERVER_PHASE if process.role == "server" else _PHASES.get(row["kind"], 0)
     cause = _cause_outside_arithmetic(divergence, left, right, expected, actual)
     origin, explanation = cause or _cause_in_arithmetic(divergence, pair, expected.run, actual.run)
-    return FirstDifference(divergence, origin, explanation, (pair.step, phase, position))
+    return FirstDifference(
+        divergence, origin, explanation, (pair.step, phase, position), classify_flip(row_digest(row), location)
+    )
+
+
+def classify_flip(digest: Digest, location: Location) -> Flip | None:
+    """Return None unless exactly one bit of one element differs."""
+    if location.bit is None:
+        return None
+    if "float" not in digest.dtype or math.prod(digest.shape) < _MIN_ELEMENTS_FOR_A_FLIP:
+        return Flip.WEAK
+    if location.bit > 0:
+        return Flip.CLEAR
+    return Flip.LOWEST_BIT if digest.dtype in ("float32", "float64") else Flip.WEAK
 
 
 def row_digest(row: Row) -> Digest:

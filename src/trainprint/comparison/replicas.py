@@ -8,7 +8,7 @@ from itertools import zip_longest
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainprint.comparison.first_difference import row_digest
+from trainprint.comparison.first_difference import classify_flip, row_digest
 from trainprint.comparison.trace import Trace
 from trainprint.core.places import Divergence, ReplicaSplit
 from trainprint.digests.value import Location, locate
@@ -27,10 +27,12 @@ def find_split(trace: Trace, ranks: Sequence[int], kinds: Collection[str]) -> Re
     usual, votes = Counter(keys).most_common(1)[0]
     odd = {rank: key for rank, key in zip(ranks, keys, strict=True) if key != usual}
     rank, unusual = next(iter(odd.items()))
-    kind, tensor, _ = unusual or usual
+    kind, tensor, digest = unusual or usual
     location = locate(usual[2], unusual[2]) if usual and unusual else Location()
     divergence = Divergence(step, rank, kind, tensor, location.index, location.bit, trace.run.rank(rank).host)
-    return ReplicaSplit(divergence, suspects=list(odd if 2 * votes > len(ranks) else ranks))
+    return ReplicaSplit(
+        divergence, suspects=list(odd if 2 * votes > len(ranks) else ranks), flip=classify_flip(digest, location)
+    )
 
 
 def _steps(trace: Trace, rank: int, kinds: Collection[str]) -> Iterator[tuple[int, pa.Table]]:

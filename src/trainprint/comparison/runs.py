@@ -10,7 +10,7 @@ import numpy as np
 from trainprint.comparison.alignment import StepPair, step_pairs
 from trainprint.comparison.first_difference import FirstDifference, Origin, first_difference
 from trainprint.comparison.trace import Trace
-from trainprint.core.places import Divergence
+from trainprint.core.places import Divergence, Flip
 from trainprint.core.platform import Changes
 from trainprint.store.records import Run
 from trainprint.store.store import Store
@@ -30,6 +30,8 @@ class Spread:
     compared: int
     size: float | None
     """The largest relative difference of the loss or a norm. It is None where the step kept neither."""
+    loss_size: float | None = None
+    norm_size: float | None = None
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,12 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     first_ranks: list[int] = field(default_factory=list)
     """The ranks on which the difference began. Damage inside a collective shows on all its ranks at once."""
+    flip: Flip | None = None
+    left_out: list[str] = field(default_factory=list)
+    """Those of the notes that say what could not be compared."""
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name not in ("first_ranks", "flip", "left_out")}
 
 
 @dataclass
@@ -81,6 +86,9 @@ def compare_runs(expected: Trace, actual: Trace) -> Comparison:
     actual.verify()
     one, other = expected.run, actual.run
     changes = one.workload.changes_to(other.workload) | one.platform.changes_to(other.platform)
+    if one.first_step != other.first_step:
+        # The optimizer's settings are read at a run's first step, and a schedule has moved them by a later one.
+        changes.pop("optimizer", None)
     nonfinite = one.nonfinite or other.nonfinite
     notes = list(dict.fromkeys([*one.notes, *other.notes]))
     if nonfinite:
@@ -118,6 +126,7 @@ def _with_difference(comparison: Comparison, ranks: list[_RankComparison], actua
         size=max((rank.size for rank in ranks if rank.size is not None), default=None),
         spread=spread,
         notes=notes,
+        flip=earliest.flip,
         first_ranks=[each.rank for each in tied],
     )
 
@@ -149,28 +158,32 @@ def _compare_rank(expected: Trace, actual: Trace, rank: int) -> _RankComparison:
         kinds = pair.labels("kind")
         if pair.differs[(kinds == "input") | (pair.step < first_step)].any():
             result.inputs_equal = False
-        sizes = [*_loss_difference(expected.run, actual.run, pair.step), *_norm_differences(pair, kinds)]
-        if sizes:
-            result.size = max([*sizes, result.size or 0])
+        loss_size, norm_size = _loss_difference(expected.run, actual.run, pair.step), _norm_difference(pair, kinds)
+        size = max((each for each in (loss_size, norm_size) if each is not None), default=None)
+        if size is not None:
+            result.size = max(size, result.size or 0)
         is_early = pair.step - result.first.divergence.step < _SPREAD_STEPS_IN_FULL
         if is_early or pair.step % stride == 0 or pair.step == last_step:
-            result.spread.append(Spread(pair.step, int(pair.differs.sum()), len(kinds), max(sizes, default=None)))
+            result.spread.append(Spread(pair.step, int(pair.differs.sum()), len(kinds), size, loss_size, norm_size))
     return result
 
 
-def _loss_difference(expected: Run, actual: Run, step: int) -> list[float]:
+def _loss_difference(expected: Run, actual: Run, step: int) -> float | None:
     if not all(run.first_step <= step <= run.last_step for run in (expected, actual)):
-        return []
+        return None
     left, right = (run.losses[step - run.first_step] for run in (expected, actual))
-    return [] if left is None or right is None else [_largest_relative(np.array([left]), np.array([right]))]
+    return None if left is None or right is None else _largest_relative(np.array([left]), np.array([right]))
 
 
-def _norm_differences(pair: StepPair, kinds: np.ndarray) -> list[float]:
+def _norm_difference(pair: StepPair, kinds: np.ndarray) -> float | None:
     if pair.actual["norm"].null_count == len(pair.actual):
-        return []
+        return None
     left, right, kept = pair.norms()
-    of_kinds = [kept & (kinds == kind) for kind in set(kinds[kept])]
-    return [_largest_relative(left[rows], right[rows]) for rows in of_kinds]
+    # Each entry of an optimizer's state has a scale of its own. Beside the step counter, every moment is tiny.
+    entries = [name.rpartition(".")[2] for name in pair.labels("tensor")]
+    families = np.where(kinds == "optimizer", np.char.add("optimizer.", entries), kinds)
+    of_families = (kept & (families == family) for family in set(families[kept]))
+    return max((_largest_relative(left[rows], right[rows]) for rows in of_families), default=None)
 
 
 def _largest_relative(expected: np.ndarray, actual: np.ndarray) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from typing import Any, Literal, Self
 
 
@@ -87,6 +88,16 @@ class Divergence:
         return ", ".join(parts)
 
 
+class Flip(StrEnum):
+    """How clearly a difference of one bit in one element points to hardware. A change of code moves many elements."""
+
+    CLEAR = "clear"
+    LOWEST_BIT = "lowest_bit"
+    """A rounding that fell the other way looks the same, though it seldom strikes one element alone."""
+    WEAK = "weak"
+    """The tensor is small, or its numbers are so coarse that one element often changes alone."""
+
+
 @dataclass(frozen=True)
 class ReplicaSplit:
     """The first place at which ranks that must hold the same bits did not."""
@@ -96,10 +107,12 @@ class ReplicaSplit:
     """The ranks that differ from the majority, or all of them where there is no majority."""
     unlike: str | None = None
     """How the ranks' platforms differ, if they do."""
+    flip: Flip | None = None
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(Divergence.from_json(fields), fields["suspects"], fields["unlike"])
+        flip = Flip(fields["flip"]) if fields.get("flip") else None
+        return cls(Divergence.from_json(fields), fields["suspects"], fields["unlike"], flip)
 
     def to_json(self) -> dict[str, Any]:
-        return self.divergence.to_json() | {"suspects": self.suspects, "unlike": self.unlike}
+        return self.divergence.to_json() | {"suspects": self.suspects, "unlike": self.unlike, "flip": self.flip}

@@ -1,28 +1,42 @@
 """`fleet clear`: lifts the faults of nodes that were repaired or retired."""
 
 import getpass
-from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from trainprint.core.errors import StoreError, UsageError, did_you_mean
 from trainprint.fleet.devices import forget_devices
+from trainprint.fleet.hostlist import expand
 from trainprint.store.fleets import Clear, add_clear
 from trainprint.store.records import new_id
+from trainprint.store.run_lists import read_judged, write_set_aside
 from trainprint.store.store import Store
-from trainprint.verdicts.state import node_states
+from trainprint.verdicts.state import NodeState, node_states
 
 _MAX_REASON_LENGTH = 4000
 
 
-def clear_nodes(store: Store, nodes: Sequence[str], reason: str, problems: list[StoreError]) -> list[Clear]:
+def clear_nodes(store: Store, node_list: str, reason: str, problems: list[StoreError]) -> list[Clear]:
     """Lift the nodes' faults, and set their runs so far aside. Nothing is written if one of them is unknown."""
     if not reason.strip() or len(reason) > _MAX_REASON_LENGTH:
         raise UsageError(f"--reason must say what was done, in at most {_MAX_REASON_LENGTH:,} characters")
-    states = node_states(store, problems)
-    if unknown := [node for node in nodes if node not in states]:
+    states, last_runs = node_states(store, problems), read_judged(store, problems).last_runs
+    # The first release let a node have a name that reads as a list.
+    nodes = [node_list] if node_list in states or node_list in last_runs else expand(node_list)
+    if unknown := [node for node in nodes if node not in states and node not in last_runs]:
         raise UsageError(f"the node '{unknown[0]}' has no verdict to clear.{did_you_mean(unknown[0], states)}")
+    gone = [run_id for run_id in (*last_runs.values(), *(state.last_run for state in states.values())) if run_id]
+    earlier = write_set_aside(store, {*store.ids("runs"), *gone})
     clears = [
-        Clear(new_id(), datetime.now(UTC), node, reason, _user(), sorted(states[node].open_faults)) for node in nodes
+        Clear(
+            new_id(),
+            datetime.now(UTC),
+            node,
+            reason,
+            _user(),
+            sorted(states.get(node, NodeState()).open_faults),
+            earlier,
+        )
+        for node in nodes
     ]
     for clear in clears:
         add_clear(store, clear)

@@ -47,6 +47,12 @@ def to_drain(checks: Sequence[Check]) -> list[str]:
     return sorted({check.node for check in checks if check.next is Next.DRAIN})
 
 
+def is_drill(checks: Sequence[Check]) -> bool:
+    """A judgement is a drill only if it would drain no node for a real fault, so that nobody ignores one."""
+    failing = [check for check in checks if check.next is Next.DRAIN] or [check for check in checks if check.exit_code]
+    return bool(failing) and all(check.drill for check in failing)
+
+
 def summary(checks: Sequence[Check]) -> str:
     """Count each node once, under its worst verdict, and name those to drain."""
     counts = Counter(_worst_by_node(checks).values())
@@ -54,11 +60,12 @@ def summary(checks: Sequence[Check]) -> str:
     if counts:
         words += ": " + ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
     drain = shortened(fold(to_drain(checks)), _MAX_LIST_LENGTH)
-    return f"{words}. Drain {drain}." if drain else f"{words}."
+    drill = " (a drill)" if is_drill(checks) else ""
+    return f"{words}. Drain {drain}{drill}." if drain else f"{words}."
 
 
 def overview(checks: Sequence[Check]) -> dict[str, Any]:
-    lead, reason = worst(checks), summary(checks)
+    lead, reason = worst(sorted(checks, key=lambda check: check.drill)), summary(checks)
     if lead.exit_code:
         reason += f" {lead.node}: {lead.reason}" if lead.node else f" {lead.reason}"
     return {
@@ -67,6 +74,8 @@ def overview(checks: Sequence[Check]) -> dict[str, Any]:
         "reason": reason,
         "check": lead.check,
         "drain": to_drain(checks),
+        "suspects": sorted({node for check in checks for node in check.suspects}),
+        "drill": is_drill(checks),
         "report": lead.report,
     }
 
@@ -113,7 +122,10 @@ def as_prometheus(checks: Sequence[Check]) -> str:
         nodes.labels(verdict).set(counts[verdict])
     node_verdict = gauge("node_verdict", "1 for the node's worst verdict.", "node", "verdict")
     node_drain = gauge("node_drain", "1 if the node should be drained.", "node")
+    node_drill = gauge("node_drill", "1 if the node is to be drained only because a fault was planted.", "node")
+    real = set(to_drain([check for check in checks if not check.drill]))
     for node, verdict in by_node.items():
+        node_drill.labels(printable(node)).set(node in drain - real)
         node_verdict.labels(printable(node), verdict).set(1)
         node_drain.labels(printable(node)).set(node in drain)
     return generate_latest(registry).decode()

@@ -1,22 +1,23 @@
 """Reads the runs that say something about a node today, and sorts them by node, device and workload."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from itertools import dropwhile
 from typing import NamedTuple
 
 from trainprint.core.errors import StoreError
 from trainprint.core.progress import progress_bar
 from trainprint.core.workload_spec import key_of
 from trainprint.store.baselines import move_numbers
-from trainprint.store.fleets import fleet_ids
-from trainprint.store.listing import readable_in_threads
-from trainprint.store.records import Run, id_floor
+from trainprint.store.listing import readable, readable_in_threads
+from trainprint.store.records import Run, id_floor, time_of
+from trainprint.store.run_lists import Judged, read_judged, read_set_aside
 from trainprint.store.store import Store
 from trainprint.verdicts.state import NodeState
 
-_CLOCK_TOLERANCE = timedelta(minutes=10)
+_CLOCK_TOLERANCE_SECONDS = 600
 
 
 class Slot(NamedTuple):
@@ -30,12 +31,16 @@ class Slot(NamedTuple):
 @dataclass(frozen=True)
 class Reports:
     slots: dict[Slot, list[Run]]
-    """Oldest first, without reruns. A run dated in the future comes first, so that it never hides a later one."""
+    """The runs in the order in which they reached the store, without reruns."""
     reruns: dict[str, list[Run]]
     """By the id of the run that they repeat."""
     future: set[str]
+    old: set[str]
+    """A run that is dated in the future or before `fleet.max_age` can show a fault, but cannot pass its node."""
     stale: dict[str, str]
     """The newest known run of each node that has no recent one."""
+    judged: Judged
+    """What earlier fleet checks have judged, with the runs that need no verdict and today's nodes added."""
 
 
 def slot_of(run: Run) -> Slot:
@@ -50,47 +55,75 @@ def read_reports(
     problems: list[StoreError],
 ) -> Reports:
     """The runs in `ordered` were made just now, whatever their nodes' clocks say."""
-    now = datetime.now(UTC)
-    floor, ceiling = id_floor(now - max_age), id_floor(now + _CLOCK_TOLERANCE)
-    # Older runs that an earlier fleet check has judged are skipped. The nodes' states remember them.
-    unjudged = min([floor, *(fleet_ids(store)[-1:] or [""])])
-    ids = [run_id for run_id in store.ids("runs") if run_id >= unjudged or run_id in ordered]
-    last_runs, runs = {node: state.last_run for node, state in states.items() if state.last_run}, []
+    now, arrivals, before = datetime.now(UTC), store.arrivals(), read_judged(store, problems)
+    floor = id_floor(now - max_age)
+    checked = {run_id for state in states.values() for run_id in state.checked_runs}
+    # A run that is dated long ago but arrived after a recent one is from a node whose clock is behind.
+    recent = dropwhile(lambda run_id: run_id < floor, arrivals)
+    wanted = {*recent, *ordered, *(arrivals.keys() - before.runs)}
+    is_set_aside = _set_aside_by_clears(store, states, problems)
+    last_runs = {node: state.last_run for node, state in states.items() if state.last_run} | before.last_runs
+    runs, settled = [], set()
     with progress_bar("reading runs") as progress:
+        ids = [run_id for run_id in arrivals if run_id in wanted]
         for number, run in enumerate(readable_in_threads(store.run, ids, problems), 1):
             progress(number, len(ids))
-            if run.dry or run.workload.get("remedies"):
-                continue
-            if run.run in ordered or (run.run >= floor and not _is_cleared(states.get(run.lead_node), run.run)):
+            is_trial = run.dry or bool(run.workload.get("remedies"))
+            if not is_trial and run.rerun_of is None and run.workload.get("determinism") != "off":
+                last_runs |= dict.fromkeys(run.nodes, run.run)
+            is_done_with = run.run < floor and run.run in checked
+            if run.run in ordered or not (is_trial or is_done_with or is_set_aside(run.lead_node, run.run)):
                 runs.append(_without_bulk(run))
-            elif run.rerun_of is None and run.workload.get("determinism") != "off":
-                last_runs[run.lead_node] = run.run
+            else:
+                settled.add(run.run)
 
-    future = {run.run for run in runs if run.run > ceiling and run.run not in ordered}
-    runs.sort(key=lambda run: (run.run not in future, run.run in ordered))
+    runs.sort(key=lambda run: run.run in ordered)
+    unordered = [run.run for run in runs if run.run not in ordered]
+    future = {
+        each for each in unordered if time_of(each) > min(now.timestamp(), arrivals[each]) + _CLOCK_TOLERANCE_SECONDS
+    }
+    old = {run_id for run_id in unordered if run_id < floor}
     reruns = defaultdict(list)
     for run in runs:
         if run.rerun_of:
             reruns[run.rerun_of].append(run)
     slots = _without_experiments(store, _by_slot([run for run in runs if run.rerun_of is None]), ordered)
-    present = {node for own in slots.values() for node in own[-1].nodes}
-    stale = {
-        node: run_id
-        for node, run_id in last_runs.items()
-        if node not in present and not _is_cleared(states.get(node), run_id)
-    }
-    return Reports(slots, dict(reruns), future, stale)
+    present = {node for own in slots.values() for run in own if run.run not in old for node in run.nodes}
+    last_runs = {node: run_id for node, run_id in last_runs.items() if not is_set_aside(node, run_id)}
+    stale = {node: run_id for node, run_id in last_runs.items() if node not in present}
+    judged = Judged((before.runs & arrivals.keys()) | settled, last_runs, before.sources)
+    return Reports(slots, dict(reruns), future, old, stale, judged)
 
 
 def _without_bulk(run: Run) -> Run:
     """Drop what no verdict needs, since ten thousand runs are held at once."""
-    return replace(run, settings={"warmup": (run.settings or {}).get("warmup", 1)}, epochs=[])
+    settings = {
+        name: value
+        for name, value in (run.settings or {}).items()
+        if name == "warmup" or (name == "fault" and run.faulted)
+    }
+    return replace(run, settings=settings, epochs=[])
 
 
-def _is_cleared(state: NodeState | None, run_id: str) -> bool:
-    if state is None or state.last_clear is None:
-        return False
-    return run_id in state.cleared_runs or run_id < state.last_clear.clear
+def _set_aside_by_clears(
+    store: Store, states: Mapping[str, NodeState], problems: list[StoreError]
+) -> Callable[[str, str], bool]:
+    """Return a test of whether a node's run is from before the node was last cleared."""
+    clears = {node: state.last_clear for node, state in states.items() if state.last_clear}
+    names = {clear.earlier_runs for clear in clears.values() if clear.earlier_runs}
+    lists = dict(readable(lambda name: (name, read_set_aside(store, name)), names, problems))
+
+    def is_set_aside(node: str, run_id: str) -> bool:
+        if (clear := clears.get(node)) is None:
+            return False
+        # A clear of the first release has no list.
+        return (
+            run_id in lists[clear.earlier_runs]
+            if clear.earlier_runs in lists
+            else run_id < clear.clear or run_id in clear.runs
+        )
+
+    return is_set_aside
 
 
 def _by_slot(runs: list[Run]) -> dict[Slot, list[Run]]:

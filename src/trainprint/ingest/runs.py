@@ -1,5 +1,6 @@
 """Builds a run from what the processes of a job recorded."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from trainprint.comparison.replicas import find_split
+from trainprint.core.context import Context
 from trainprint.core.engine_settings import EngineSettings
 from trainprint.core.places import Device, Rank
 from trainprint.core.platform import Platform
@@ -74,6 +76,7 @@ def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: 
         step_times_ms=times,
         metrics=_metrics(draft, summaries, losses, times[warmup:] or times),
         epochs=lead.epochs,
+        context=functools.reduce(Context.merged_with, (Context.from_json(each.context) for each in summaries)),
         nonfinite=any(each.nonfinite_weights for each in results)
         or any(loss is not None and not math.isfinite(loss) for loss in losses),
         notes=list(dict.fromkeys(note for summary in summaries for note in summary.notes)),

@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from trainprint.core.errors import StoreError
@@ -13,8 +13,9 @@ from trainprint.store.files import Entry
 from trainprint.store.fleets import fleet_ids, fleet_path, read_fleet
 from trainprint.store.listing import readable
 from trainprint.store.records import ID_PATTERN, Baseline, Check, id_floor
+from trainprint.store.run_lists import read_judged, write_judged
 from trainprint.store.store import Store, run_path
-from trainprint.verdicts.state import node_states
+from trainprint.verdicts.state import NodeState, node_states
 
 STALE_SECONDS = 24 * 3600
 """A draft, a claim or a file without its run is a dead writer's after this long."""
@@ -55,13 +56,16 @@ class _Pruner:
     def run(self) -> Pruned:
         self._entries = {folder: {each.path: each for each in self._store.files.walk(folder)} for folder in _FOLDERS}
         problems: list[StoreError] = []
-        states = node_states(self._store, problems).values()
+        states = node_states(self._store, problems)
         _require_none(problems)
-        self._open_faults = {(check.check, check.run) for state in states for check in state.open_faults.values()}
+        self._open_faults = {
+            (check.check, check.run) for state in states.values() for check in state.open_faults.values()
+        }
         self._read_baselines_and_checks()
         old = [run for run in self._store.ids("runs") if run < self._floor]
         self._read_runs(passing_over=set(old) - self._needed)
         # Everything that decides has now been read: damage stops a prune before its first deletion.
+        self._remember_nodes(states)
         stale = time.time() - STALE_SECONDS
         for folder, entries in self._entries.items():
             leftovers = (each for each in entries.values() if folder == claims.FOLDER or each.path.endswith(".draft"))
@@ -78,6 +82,13 @@ class _Pruner:
         cached = (path for paths in self._hashed("data").values() for path in paths)
         self._delete(path for path in cached if self._entries["data"][path].modified < self._before.timestamp())
         return self._pruned
+
+    def _remember_nodes(self, states: Mapping[str, NodeState]) -> None:
+        """A node that has fallen silent must still be missed once its last verdict is gone."""
+        judged = read_judged(self._store, [])
+        known = {node: state.last_run for node, state in states.items() if state.last_run}
+        if known.keys() - judged.last_runs.keys() and not self._dry_run:
+            write_judged(self._store, replace(judged, last_runs=known | judged.last_runs))
 
     def _read_baselines_and_checks(self) -> None:
         store = self._store

@@ -30,6 +30,8 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     fault_problem: str | None = None
     """Why the fault that was asked for could not be planted."""
+    context: dict[str, Any] = field(default_factory=dict)
+    """The fields of a `Context`."""
     nonfinite_weights: bool = False
     final_stats: list[list[Any]] = field(default_factory=list)
     """[key, digest, norm, non-finite count] of the state at the end, when the last step was not known in advance."""

@@ -17,13 +17,13 @@ from trainprint.core.errors import DamagedFileError
 from trainprint.core.places import Divergence
 from trainprint.core.text import counted, printable
 from trainprint.core.verdict import Next, Verdict, severity, worst
-from trainprint.fleet.outputs import to_drain
+from trainprint.fleet.outputs import is_drill, to_drain
 from trainprint.report import charts
 from trainprint.report.spread_map import spread_map
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
 from trainprint.store.traces import StoredTrace
-from trainprint.verdicts.advice import ADVICE
+from trainprint.verdicts.advice import ADVICE, advice_on
 from trainprint.verdicts.state import NodeState
 
 _MAX_HISTORY_ROWS = 500
@@ -52,7 +52,7 @@ def check_page(store: Store, check: Check) -> str:
         colour=charts.VERDICT_COLOURS[check.verdict],
         subject=f"{check.name} on {check.node}",
         reason=check.reason,
-        advice=ADVICE[check.next],
+        advice=advice_on(check),
         time=check.checked,
         ids={"run": check.run, "rerun": check.rerun, "baseline": check.baseline, "check": check.check},
         changes=check.changes,
@@ -114,7 +114,9 @@ def fleet_page(checks: Sequence[Check]) -> str:
         reason=f"{nodes - failing:,} passed, and {failing:,} did not."
         if failing or not attention
         else attention[0].reason,
-        advice=f"Drain {len(drain):,}:" if drain else ADVICE[attention[0].next if attention else Next.NONE],
+        advice=f"Drain {len(drain):,}{' (a drill)' if is_drill(checks) else ''}:"
+        if drain
+        else ADVICE[attention[0].next if attention else Next.NONE],
         time=max((check.checked for check in checks), default=None),
         drain=drain,
         counts=sorted(Counter(check.verdict for check in checks).items(), key=lambda pair: pair[0].position),
@@ -135,7 +137,7 @@ def history_page(node: str, state: NodeState, checks: Sequence[Check]) -> str:
         colour=charts.VERDICT_COLOURS[present.verdict if present else Verdict.INCONCLUSIVE],
         subject=f"History of {node}: {counted(len(checks), 'verdict')}, of which {failed:,} did not pass",
         reason=present.reason if present else "No verdict stands on this node. Only a new run can pass it.",
-        advice=ADVICE[present.next if present else Next.RETRY],
+        advice=advice_on(present) if present else ADVICE[Next.RETRY],
         time=checks[-1].checked,
         charts={name: Markup(charts.history_chart_svg(own)) for name, own in workloads},
         checks=checks[::-1][:_MAX_HISTORY_ROWS],

@@ -29,9 +29,14 @@ class Clear(Record):
     by: str
     runs: list[str]
     """The runs whose `corrupt` no longer stands. They are named, because clocks differ."""
+    earlier_runs: str | None = None
+    """The name of the run list that holds every run stored before the clear."""
+    by_majority: bool = False
+    """A fleet check lifted the faults, since most nodes gave the same bits. The node's runs still count."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(("clear", "node", "reason", "by"), pa.string()),
+        **dict.fromkeys(("clear", "node", "reason", "by", "earlier_runs"), pa.string()),
+        "by_majority": pa.bool_(),
         "cleared": TIME,
         "runs": pa.list_(pa.string()),
     }

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
 
+from trainprint.core.context import Context
 from trainprint.core.places import Device, Divergence, Rank, ReplicaSplit
 from trainprint.core.platform import Changes, Platform
 from trainprint.core.verdict import Next, Recurrence, Verdict
@@ -29,6 +30,14 @@ def new_id() -> str:
 def id_floor(time: datetime) -> str:
     """Return text that sorts before every id made at `time` or later."""
     return f"{time.astimezone(UTC):%Y%m%d-%H%M%S}-{time.microsecond // 1000:03}"
+
+
+def time_of(record_id: str) -> float:
+    """Return the timestamp that an id starts with, or 0 if that is no date."""
+    try:
+        return datetime.fromisoformat(f"{record_id[:8]}T{record_id[9:15]}.{record_id[16:19]}Z").timestamp()
+    except ValueError:
+        return 0
 
 
 @dataclass(frozen=True)
@@ -126,6 +135,8 @@ class Run(Record):
     settings: dict[str, Any] | None = None
     """What a replay needs; None for a run recorded in the user's own loop."""
     replica_split: ReplicaSplit | None = None
+    context: Context | None = None
+    """It is None for a run of the first release."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "run": pa.string(),
@@ -149,6 +160,7 @@ class Run(Record):
         "ranks": Json(lambda ranks: [Rank.from_json(rank) for rank in ranks]),
         **dict.fromkeys(("metrics", "epochs", "notes", "settings"), JSON),
         "replica_split": Json(ReplicaSplit.from_json),
+        "context": Json(Context.from_json),
     }
 
     @property
@@ -165,6 +177,16 @@ class Run(Record):
     def lead_node(self) -> str:
         """The one node under which the run is filed. The first release joined a run's hosts with commas in `node`."""
         return self.nodes[0] if self.node == ",".join(self.nodes) else self.node
+
+    @property
+    def is_users_code(self) -> bool:
+        """A script, a loop or a workload of the user's own can take its settings from anywhere."""
+        return self.workload.is_script or any(":" in name for name in self.platform)
+
+    def is_drill(self, divergence: Divergence | None) -> bool:
+        """Say whether a planted fault explains the difference. One that began before it was planted is real."""
+        planted_step = (self.settings or {}).get("fault", {}).get("step") or 0
+        return self.faulted and (divergence is None or divergence.step >= planted_step)
 
     @property
     def timed_steps(self) -> list[float]:
@@ -248,6 +270,10 @@ class Check(Record):
     notes: list[str] = field(default_factory=list)
     report: str | None = None
     soak: dict[str, Any] | None = None
+    suspects: list[str] = field(default_factory=list)
+    """The nodes that the evidence points to."""
+    drill: bool = False
+    """The fault was planted, so the verdict never stands against the node."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "check": pa.string(),
@@ -260,7 +286,8 @@ class Check(Record):
         "device": Json(Device.from_json),
         **dict.fromkeys(("changes", "metrics"), JSON),
         "divergence": Json(Divergence.from_json),
-        **dict.fromkeys(("expectations", "notes", "soak"), JSON),
+        **dict.fromkeys(("expectations", "notes", "soak", "suspects"), JSON),
+        "drill": pa.bool_(),
     }
 
     @property

@@ -1,5 +1,6 @@
 """Runs, traces, logs and checks in a store. Baselines are in baselines.py."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import pyarrow as pa
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did_you_mean
 from trainprint.store import claims, parquet
 from trainprint.store.files import open_files
-from trainprint.store.records import ID_PATTERN, Check, Record, Run, id_floor
+from trainprint.store.records import ID_PATTERN, Check, Record, Run, id_floor, time_of
 
 R = TypeVar("R", bound=Record)
 _SUFFIX = ".parquet"
@@ -22,6 +23,8 @@ MAX_TABLE_BYTES = 1 << 33
 MAX_LOG_BYTES = 1 << 24
 # A fleet waits for all its nodes before it reruns any.
 _RERUN_DELAY = timedelta(hours=2)
+_BURST_GAP_SECONDS = 1
+_RUN_FILE = re.compile(rf"runs/({ID_PATTERN})\.parquet")
 _HASH = re.compile(r"[0-9a-f]{64}")
 
 
@@ -70,6 +73,23 @@ class Store:
         pattern = re.compile(ID_PATTERN + re.escape(_SUFFIX))
         return [name.removesuffix(_SUFFIX) for name in self.files.names(folder) if pattern.fullmatch(name)]
 
+    def arrivals(self) -> dict[str, float]:
+        """Return the time at which each run reached the store, oldest first. No node's own clock decides the order.
+
+        Runs that arrived in quick succession are ordered by when they were made, so a copied store keeps its order.
+        """
+        imported, stored = set(self.files.names("imported")), {}
+        for entry in self.files.walk("runs"):
+            if found := _RUN_FILE.fullmatch(entry.path):
+                stored[found[1]] = min(time_of(found[1]), entry.modified) if found[1] in imported else entry.modified
+        keys, burst, previous = {}, 0.0, -math.inf
+        for run_id in sorted(stored, key=stored.__getitem__):
+            if stored[run_id] > previous + _BURST_GAP_SECONDS:
+                burst = stored[run_id]
+            # A run cannot have been made after it arrived.
+            keys[run_id], previous = (burst, min(time_of(run_id), stored[run_id]), run_id), stored[run_id]
+        return {run_id: stored[run_id] for run_id in sorted(keys, key=keys.__getitem__)}
+
     def add_run(self, run: Run) -> None:
         """Call it after the run's traces and logs are in: this file is what makes the run visible."""
         self.create_record(run_path(run.run), run)
@@ -96,7 +116,7 @@ class Store:
         if not ids:
             raise UsageError(f"the store '{self.location}' has no runs")
         if reference == "latest" or reference.endswith("@latest"):
-            return self._latest(ids, reference.removesuffix("@latest") if "@" in reference else None)
+            return self._latest(list(self.arrivals()), reference.removesuffix("@latest") if "@" in reference else None)
         found = [run_id for run_id in ids if reference and run_id.startswith(reference)]
         if len(found) > 1:
             raise UsageError(f"'{reference}' fits {len(found)} runs, among them {', '.join(found[-3:])}")

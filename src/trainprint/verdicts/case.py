@@ -7,11 +7,13 @@ from functools import cached_property
 from trainprint.comparison.runs import Comparison
 from trainprint.core.errors import DamagedFileError
 from trainprint.core.gx import Outcome
+from trainprint.core.places import Flip
 from trainprint.core.platform import FieldKind, field_kind
 from trainprint.store.records import Run
 from trainprint.verdicts.blame import BlamedSplit, blame_split
+from trainprint.verdicts.causes import Causes, likely_causes
 from trainprint.verdicts.group import Attempt, Group
-from trainprint.verdicts.rules import Blame, Evidence, Observed
+from trainprint.verdicts.rules import Blame, Circumstances, Evidence, Observed
 from trainprint.verdicts.suites import users_outcomes
 from trainprint.verdicts.vote import Reference, Relation, Trust
 
@@ -60,6 +62,10 @@ class Case:
         return self.damage is None and self.group.vote.is_in_majority(self.group.ballots(self.attempt)[0])
 
     @property
+    def is_shared_by_most_nodes(self) -> bool:
+        return self.peers_agree or self.reference.trust is Trust.CONTESTED
+
+    @property
     def candidate(self) -> Run:
         """The run that would become the baseline. All the nodes of a majority name the same one."""
         majority = self.group.vote.majority if self.peers_agree else None
@@ -81,6 +87,40 @@ class Case:
             needs_second_node=policy.needs_second_node,
             drift_is_allowed=policy.check.allow_drift and self.why_drift_is_refused() is None,
             replica_blame=self.split.blame if self.split else Blame.ONE_NODE,
+            circumstances=self._circumstances() if run.is_users_code else None,
+        )
+
+    @cached_property
+    def causes(self) -> Causes:
+        return likely_causes(self.reference_run, self.subject.run)
+
+    @property
+    def flip(self) -> Flip | None:
+        comparison = self.subject.comparison
+        if comparison and self.reference.relation is Relation.SAME_PLATFORM and comparison.divergence:
+            return comparison.flip
+        if self.split:
+            return self.split.split.flip
+        return comparison.flip if comparison else None
+
+    def _circumstances(self) -> Circumstances:
+        if all(each.observed.replicas_agree and not each.observed.miscomputed for each in self.examined):
+            return Circumstances()
+        group, runs = self.group, self.attempt.runs
+        contexts = [run.context for run in runs if run.context]
+        has_relaxed_flags = any(context.relaxed_flags for context in contexts)
+        between_runs = [likely_causes(runs[0], rerun).has_known_change for rerun in runs[1:]]
+        is_baseline = group.baseline is not None and self.reference.run == group.baseline.run
+        is_same_platform = self.reference.relation is Relation.SAME_PLATFORM
+        majority = group.vote.majority if group.vote.has_quorum and not self.peers_agree else None
+        return Circumstances(
+            flip=self.flip,
+            has_known_change=self.causes.has_known_change or any(between_runs),
+            reads_variables=bool(self.causes.other_variables),
+            flags_held=not has_relaxed_flags if has_relaxed_flags or len(contexts) == len(runs) else None,
+            known_to_repeat=is_same_platform and is_baseline and group.baseline_is_known_to_repeat,
+            majority_gives_reference=is_same_platform and majority is not None,
+            device_failed=group.built_in_fails_on(self.subject.run),
         )
 
     def why_drift_is_refused(self) -> str | None:
@@ -94,6 +134,8 @@ class Case:
             return "the inputs and initial weights are not known to be equal"
         if comparison.size is None or comparison.origin != "computation":
             return "the size of the difference could not be measured"
+        if self.attempt.run.faulted or comparison.flip in (Flip.CLEAR, Flip.LOWEST_BIT):
+            return "a single flipped bit is not rounding"
         if comparison.size > limit:
             return f"its size, {comparison.size:.2g}, is over check.drift_rtol={limit:g}"
         return None

@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from trainprint.comparison.runs import Comparison, compare_stored
 from trainprint.core.errors import DamagedFileError
 from trainprint.core.platform import Changes
+from trainprint.core.verdict import Next
 from trainprint.store.baselines import Baselines, all_baselines
 from trainprint.store.history import moves
+from trainprint.store.listing import readable
 from trainprint.store.records import Baseline, Run
 from trainprint.store.store import Store
 from trainprint.verdicts.policy import Policy
 from trainprint.verdicts.speed import Pace, pace_of
+from trainprint.verdicts.state import StateOf
 from trainprint.verdicts.vote import QUORUM, Ballot, Incumbent, Reference, Relation, Trust, Vote, count_votes
 
 
@@ -37,6 +41,7 @@ class Group:
     store: Store
     policy: Policy
     attempts: Sequence[Attempt]
+    state_of: StateOf
     baselines: Baselines | None = None
     """The state of the workload's baselines when the group was read. It is None if that is damaged."""
     baseline: Baseline | None = None
@@ -87,6 +92,25 @@ class Group:
         related = [known for known in all_baselines(self.store)[0] if _is_related(known, run)]
         return min(related, key=lambda known: len(known.workload.changes_to(run.workload)), default=None)
 
+    @cached_property
+    def baseline_is_known_to_repeat(self) -> bool:
+        """A second run has given the baseline's bits. That a person promoted it does not show this."""
+        baseline, run = self.baseline, self.baseline_run
+        if baseline is None or run is None:
+            return False
+        if baseline.action in ("confirm", "inherit") or (baseline.action == "create" and not baseline.provisional):
+            return True
+        others = (each for each in self.runs.values() if each.run != run.run)
+        return any(each.fingerprint == run.fingerprint for each in chain(others, self.store.reruns_of(run)))
+
+    def built_in_fails_on(self, run: Run) -> bool:
+        """Say whether a built-in workload has an open fault on the run's device."""
+        faults = self.state_of(run.lead_node).open_faults
+        on_device = [
+            run_id for run_id, check in faults.items() if check.next is Next.DRAIN and check.device == run.device
+        ]
+        return any(not failed.is_users_code for failed in readable(self.store.run, on_device, []))
+
     def ballots(self, attempt: Attempt) -> list[Ballot]:
         """A rerun whose platform has changed, as after an edit to the script, says nothing about this platform."""
         first = attempt.run
@@ -125,20 +149,20 @@ class Group:
         return run.fingerprint or ""
 
 
-def read_group(store: Store, attempts: Sequence[Attempt], policy: Policy) -> Group:
+def read_group(store: Store, attempts: Sequence[Attempt], policy: Policy, state_of: StateOf) -> Group:
     """Read the baseline that the attempts are compared with."""
     first = attempts[0].run
     try:
         baselines = Baselines.of(store, first.workload)
         if (baseline := baselines.nearest(first.platform)) is None:
-            return Group(store, policy, attempts, baselines)
+            return Group(store, policy, attempts, state_of, baselines)
         run = store.run(baseline.run)
         if run.fingerprint != baseline.fingerprint:
             raise DamagedFileError(f"run {baseline.run} is not the one that was made the baseline")
     except DamagedFileError as error:
-        return Group(store, policy, attempts, damage=error)
+        return Group(store, policy, attempts, state_of, damage=error)
     superseded = _superseded(baselines, baseline, [attempt.run for attempt in attempts])
-    return Group(store, policy, attempts, baselines, baseline, run, superseded=superseded)
+    return Group(store, policy, attempts, state_of, baselines, baseline, run, superseded=superseded)
 
 
 def _is_related(known: Baseline, run: Run) -> bool:

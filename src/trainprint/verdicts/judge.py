@@ -1,5 +1,6 @@
 """Gives each run of a group its verdict, and moves the baseline where the verdicts call for it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
@@ -12,12 +13,14 @@ from trainprint.store.store import Store
 from trainprint.verdicts.blame import nodes_of_ranks
 from trainprint.verdicts.case import Case, examine
 from trainprint.verdicts.group import Attempt, Group, read_group
-from trainprint.verdicts.notes import notes_on
+from trainprint.verdicts.notes import notes_for_one_run, notes_on
 from trainprint.verdicts.policy import Policy
 from trainprint.verdicts.reasons import reason
 from trainprint.verdicts.rules import Decision, Rule, decide, needs_rerun
+from trainprint.verdicts.state import NodeState, StateOf, node_states
 from trainprint.verdicts.suites import standard_outcomes
 
+_DRILL = "This is a drill: the fault was planted."
 _REPLICA_RULES = (Rule.CORRUPT_REPLICA, Rule.REPLICAS_DRIFT, Rule.REPLICAS_DIFFER, Rule.EITHER_REPLICA)
 
 
@@ -50,11 +53,16 @@ class JudgedCase:
             return [*subject.run.nodes, *self.case.reference_run.nodes]
         return subject.run.nodes if self.decision.verdict in (Verdict.CORRUPT, Verdict.SLOW) else []
 
+    @property
+    def is_drill(self) -> bool:
+        return self.case.subject.run.is_drill(self.divergence)
+
     def to_check(self, check_id: str, checked: datetime) -> Check:
         case, decision, run = self.case, self.decision, self.case.subject.run
         node, device = run.lead_node, run.device
         if decision.verdict is Verdict.CORRUPT and self.divergence:
             node, device = self.suspects[0], run.rank(self.divergence.rank).device or device
+        drill = self.is_drill
         other = next((each for each in case.attempt.runs if each is not run), None)
         return Check(
             check=check_id,
@@ -63,7 +71,7 @@ class JudgedCase:
             recurrence=decision.recurrence,
             next=decision.next_action(self.suspects),
             exit_code=decision.exit_code,
-            reason=reason(decision, case),
+            reason=f"{reason(decision, case).removesuffix('.')}. {_DRILL}" if drill else reason(decision, case),
             name=run.name,
             node=node,
             run=run.run,
@@ -74,14 +82,16 @@ class JudgedCase:
             changes=case.group.changes,
             metrics=run.metrics,
             divergence=self.divergence,
-            notes=notes_on(decision, case),
+            notes=notes_on(decision, case, is_drill=drill),
+            suspects=self.suspects,
+            drill=drill,
         )
 
 
-def judge_group(store: Store, attempts: Sequence[Attempt], policy: Policy) -> list[JudgedCase]:
+def judge_group(store: Store, attempts: Sequence[Attempt], policy: Policy, state_of: StateOf) -> list[JudgedCase]:
     """Judge runs of one workload on one platform. The baseline stays as it is while any of them needs a rerun."""
     while True:
-        group = read_group(store, attempts, policy)
+        group = read_group(store, attempts, policy, state_of)
         cases = [examine(group, attempt) for attempt in attempts]
         judged = [JudgedCase(case, decide(case.evidence)) for case in cases]
         # If another node has moved the baseline meanwhile, the runs must be compared with the new one.
@@ -91,13 +101,16 @@ def judge_group(store: Store, attempts: Sequence[Attempt], policy: Policy) -> li
 
 def judge(store: Store, attempt: Attempt, policy: Policy) -> Check | None:
     """Judge one run, or return None if it must be run again first. The caller stores the check."""
-    (judged,) = judge_group(store, [attempt], policy)
+    state_of = functools.cache(lambda node: node_states(store, [], node=node).get(node, NodeState()))
+    (judged,) = judge_group(store, [attempt], policy, state_of)
     if judged.needs_rerun:
         return None
     case, subject = judged.case, judged.case.subject
     outcomes = [] if case.damage else standard_outcomes(subject.run, case.reference_run, subject.comparison)
     expectations = [asdict(outcome) for outcome in (*outcomes, *case.examined[0].expectations)]
-    return replace(judged.to_check(new_id(), datetime.now(UTC)), expectations=expectations)
+    check = judged.to_check(new_id(), datetime.now(UTC))
+    notes = [*check.notes, *notes_for_one_run(check, case, state_of(check.node))]
+    return replace(check, expectations=expectations, notes=notes)
 
 
 def _move_baseline(group: Group, judged: Sequence[JudgedCase]) -> bool:

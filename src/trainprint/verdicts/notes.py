@@ -1,17 +1,23 @@
 """The notes beside a verdict: what was not seen, not compared, or is worth knowing."""
 
+import shlex
+
 from trainprint.core.verdict import Verdict
+from trainprint.store.records import Check
 from trainprint.verdicts.case import Case
 from trainprint.verdicts.rules import Decision, Rule
 from trainprint.verdicts.speed import pace_of, step_time
+from trainprint.verdicts.state import NodeState
 from trainprint.verdicts.vote import QUORUM
 
 STAYS_OPEN = "This stands until 'trainprint fleet clear'."
 
 
-def notes_on(decision: Decision, case: Case) -> list[str]:
+def notes_on(decision: Decision, case: Case, *, is_drill: bool) -> list[str]:
     run, group = case.subject.run, case.group
-    notes = list(run.notes)
+    comparison = case.subject.comparison
+    notes = list(dict.fromkeys(note for each in case.attempt.runs for note in each.notes))
+    notes += comparison.left_out if comparison else []
     if case.damage:
         return notes
     if group.policy.needs_second_node and group.vote.voter_count == 1:
@@ -22,7 +28,23 @@ def notes_on(decision: Decision, case: Case) -> list[str]:
         bits = group.ballots(case.attempt)[0].bits
         if run is case.attempt.run and (others := len(group.vote.votes.get(bits, set()) - {run.lead_node})):
             notes.append(f"{others:,} more nodes have the same wrong bits: look for a cause that they share.")
-        notes.append(STAYS_OPEN)
+        if not is_drill:
+            notes.append(STAYS_OPEN)
+    return notes
+
+
+def notes_for_one_run(check: Check, case: Case, state: NodeState) -> list[str]:
+    """A fleet's table shows the node's open faults as rows of their own, and has no room for a command on each."""
+    notes = []
+    if faults := [fault for run_id, fault in state.open_faults.items() if run_id not in (check.run, check.rerun)]:
+        notes.append(
+            f"An earlier corrupt verdict still stands against {check.node}, from run {faults[-1].run}. Once the node "
+            f"is repaired: trainprint fleet clear {shlex.quote(check.node)} --reason TEXT"
+        )
+    comparison = case.subject.comparison if case.reference_run else case.disagreement
+    place = comparison.divergence if comparison and comparison.origin == "computation" else None
+    if check.exit_code == 1 and place and place.step >= case.subject.run.first_step:
+        notes.append(f"To look for the operator: trainprint explain {check.run}")
     return notes
 
 

@@ -3,10 +3,12 @@
 import math
 from typing import Any, assert_never
 
+from trainprint.core.places import Flip
 from trainprint.core.platform import Changes
 from trainprint.core.verdict import Recurrence
 from trainprint.store.records import Run
 from trainprint.verdicts.case import Case
+from trainprint.verdicts.causes import name_some
 from trainprint.verdicts.rules import Blame, Decision, Rule
 from trainprint.verdicts.speed import step_time
 from trainprint.verdicts.vote import QUORUM, Relation
@@ -15,6 +17,14 @@ from trainprint.verdicts.vote import QUORUM, Relation
 _ROUNDING = {"fp32": 2**-23, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7, "fp8": 2**-3}
 _MAX_CHANGES_NAMED = 4
 _MAX_RANKS_NAMED = 8
+_SETTLE = "To settle it, run the same job on two more nodes, and then: trainprint fleet check"
+_REPLICA_CAUSES = {
+    "gradient": (
+        "The gradients were probably never reduced, as when the forward pass goes around the DDP wrapper, or the step "
+        "is taken under no_sync()."
+    ),
+    "weight": "Look for code that changes the weights or the optimizer on some ranks only.",
+}
 _AUDIT = "'trainprint audit' looks for the cause."
 
 
@@ -52,7 +62,7 @@ def reason(decision: Decision, case: Case) -> str:
         case Rule.RUNS_DISAGREE:
             assert case.disagreement is not None
             count = "Two" if len(case.examined) == 2 else "Three"
-            return f"{count} runs on this node disagree. {case.disagreement.reason} {_AUDIT}"
+            return f"{count} runs on this node disagree. {case.disagreement.reason} {_why_runs_disagree(case)}"
         case Rule.NODES_DISAGREE if group.vote.node_count > 1:
             return f"No two of {group.vote.voter_count:,} nodes agree, so the workload does not repeat. {_AUDIT}"
         case Rule.NODES_DISAGREE:
@@ -83,9 +93,11 @@ def reason(decision: Decision, case: Case) -> str:
                 "be at fault. Run a third node."
             )
         case Rule.BASELINE_CONTESTED:
+            is_flip = run.faulted or case.flip in (Flip.CLEAR, Flip.LOWEST_BIT)
+            accept = "" if is_flip else f" If the nodes are right: {_promote(case)}"
             return (
                 f"{_agreeing_nodes(case)} agree with each other, but not with the baseline. Suspect the baseline or an "
-                f"unrecorded change. {difference} If the nodes are right: {_promote(case)}"
+                f"unrecorded change. {difference}{accept}"
             )
         case Rule.TIE:
             voters = group.vote.voter_count
@@ -157,6 +169,9 @@ def _replicas(decision: Decision, case: Case) -> str:
         sentences.append(f"The one that differs is {named}.")
     if case.split.blame is Blame.PLATFORM:
         sentences.append(f"They run on different platforms ({split.unlike}): make them alike.")
+    elif decision.rule is Rule.REPLICAS_DRIFT:
+        sentences.append(_REPLICA_CAUSES.get(split.divergence.kind, _REPLICA_CAUSES["weight"]))
+        sentences.append("The hardware is not ruled out.")
     elif decision.rule is Rule.EITHER_REPLICA:
         sentences.append("Check each host on its own, or add a third.")
     if decision.recurrence is Recurrence.TRANSIENT:
@@ -214,6 +229,8 @@ def _drift(decision: Decision, case: Case) -> str:
     sentences = [f"{who} with {_reference_name(case)}."]
     sentences.append(f"Changed: {format_changes(changes)}." if changes else "No field of the platform has changed.")
     sentences.append(comparison.reason)
+    is_unexplained = case.reference.relation is Relation.SAME_PLATFORM
+    sentences += case.causes.sentences(only_known=not is_unexplained)
     if comparison.size is not None:
         precision = case.attempt.run.workload.get("precision")
         rounding = f"; one rounding in {precision} is {_ROUNDING[precision]:.1e}" if precision in _ROUNDING else ""
@@ -224,7 +241,25 @@ def _drift(decision: Decision, case: Case) -> str:
         return " ".join([*sentences, "check.allow_drift accepts that."])
     if case.group.policy.check.allow_drift and (refusal := case.why_drift_is_refused()):
         sentences.append(f"check.allow_drift does not accept it: {refusal}.")
+    if case.attempt.run.faulted or (case.flip and not (case.flip is Flip.WEAK and case.peers_agree)):
+        return " ".join(
+            [*sentences, "Just one bit differs at first, as in a hardware fault, so do not accept it.", _SETTLE]
+        )
+    if is_unexplained and comparison.origin == "computation":
+        sentences += ["The cause is unknown, and the hardware is not ruled out.", f"{_SETTLE}."]
     return " ".join([*sentences, f"If the change is intended: {_promote(case)}"])
+
+
+def _why_runs_disagree(case: Case) -> str:
+    if left := [path for run in case.attempt.reruns if run.context for path in run.context.left_by_first_run]:
+        return (
+            f"The rerun read {name_some(sorted(set(left)))}, which the first run wrote. Give each run a fresh "
+            "folder for what it saves: {run_dir} in the command stands for one."
+        )
+    sentences = case.causes.sentences(only_known=False)
+    if case.disagreement and case.disagreement.origin == "computation" and case.evidence.strict:
+        sentences.append("The cause is unknown, and the hardware is not ruled out.")
+    return " ".join([*sentences, _AUDIT])
 
 
 def _nearest_workload(case: Case) -> str:

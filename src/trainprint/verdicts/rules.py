@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from trainprint.core.node_names import is_node_name
+from trainprint.core.places import Flip
 from trainprint.core.verdict import Next, Recurrence, Verdict
 from trainprint.verdicts.vote import QUORUM, Reference, Relation, Trust
 
@@ -86,6 +88,26 @@ class Observed:
 
 
 @dataclass(frozen=True)
+class Circumstances:
+    """What a difference in a user's own code needs before the hardware is blamed. A setting can come from anywhere."""
+
+    flip: Flip | None = None
+    """It is set where the first difference is a single bit."""
+    has_known_change: bool = False
+    """A file or a variable that the code reads has changed."""
+    reads_variables: bool = False
+    """The code reads variables that are set, and their values may have changed unseen."""
+    flags_held: bool | None = True
+    """torch's deterministic flags held during the steps. It is None where the run did not check."""
+    known_to_repeat: bool = False
+    """At least two runs have given the reference's bits."""
+    majority_gives_reference: bool = False
+    """So did a majority of three or more like nodes."""
+    device_failed: bool = False
+    """A built-in workload has an open fault on the same device."""
+
+
+@dataclass(frozen=True)
 class Evidence:
     reference: Reference
     runs: Sequence[Observed]
@@ -102,6 +124,8 @@ class Evidence:
     needs_second_node: bool = False
     drift_is_allowed: bool = False
     replica_blame: Blame = Blame.ONE_NODE
+    circumstances: Circumstances | None = None
+    """It is None for a built-in workload, whose inputs are all known."""
 
     @property
     def is_split(self) -> bool:
@@ -132,9 +156,10 @@ class Decision:
         return 0 if _OUTCOMES[self.rule][1] is Next.NONE else 1
 
     def next_action(self, suspects: Sequence[str]) -> Next:
-        """A node is drained only if the evidence singles it out."""
+        """A node is drained only if the evidence singles it out, and a scheduler would read its name as one node."""
         action = _OUTCOMES[self.rule][1]
-        return Next.REVIEW if action is Next.DRAIN and len(suspects) != 1 else action
+        is_singled_out = len(suspects) == 1 and is_node_name(suspects[0])
+        return Next.REVIEW if action is Next.DRAIN and not is_singled_out else action
 
 
 def decide(evidence: Evidence) -> Decision:
@@ -169,7 +194,8 @@ def _decide_on_bits(evidence: Evidence) -> Decision:
         return Decision(Rule.BASELINE_CONTESTED if reference.trust is Trust.CONTESTED else Rule.TIE)
     if reference.relation in (Relation.MISSING, Relation.ITSELF):
         return Decision(_rule_for_first_run(evidence))
-    if reference.relation is Relation.SAME_PLATFORM and len(evidence.runs) == 1:
+    is_unconfirmed = reference.relation is Relation.SAME_PLATFORM and len(evidence.runs) == 1
+    if is_unconfirmed and not (evidence.strict and run.miscomputed):
         return Decision(Rule.DIFFERS)
     return Decision(Rule.ALLOWED_DRIFT if evidence.drift_is_allowed and run.meets_expectations else Rule.DRIFT)
 
@@ -196,6 +222,21 @@ def needs_rerun(evidence: Evidence, decision: Decision) -> bool:
     return evidence.runs[0].finished or evidence.runs[0].miscomputed
 
 
+def points_to_hardware(evidence: Evidence) -> bool:
+    """Say whether a difference on equal inputs is one that a change of software would not give."""
+    known = evidence.circumstances
+    if known is None or known.flip is Flip.CLEAR:
+        return True
+    if known.has_known_change or known.flags_held is False:
+        return False
+    if known.flip is Flip.LOWEST_BIT or known.majority_gives_reference or known.device_failed:
+        return True
+    if not (evidence.runs_compute_differently and known.known_to_repeat and known.flags_held):
+        return False
+    # If no run gave the right bits, a variable with a new value may have turned a race on.
+    return evidence.recurrence is Recurrence.TRANSIENT or known.flip is not None or not known.reads_variables
+
+
 def _matches(evidence: Evidence) -> bool:
     reference = evidence.reference
     if reference.relation is Relation.ITSELF or reference.trust is Trust.UNREPEATABLE:
@@ -215,7 +256,7 @@ def _fault(evidence: Evidence) -> Decision | None:
     is_comparable = reference.relation is Relation.SAME_PLATFORM and evidence.strict
     if not (is_comparable and any(run.miscomputed for run in evidence.runs)):
         return None
-    if reference.trust not in (Trust.CONFIRMED, Trust.OWN, Trust.UNCONFIRMED):
+    if reference.trust not in (Trust.CONFIRMED, Trust.OWN, Trust.UNCONFIRMED) or not points_to_hardware(evidence):
         return None
     is_steady = evidence.recurrence in (None, Recurrence.PERSISTENT) and not evidence.is_split
     if reference.trust is Trust.UNCONFIRMED and is_steady:
@@ -229,6 +270,8 @@ def _split_replicas(evidence: Evidence) -> Decision:
         return Decision(Rule.REPLICAS_DRIFT)
     if not evidence.strict:
         return Decision(Rule.REPLICAS_DIFFER)
+    if not points_to_hardware(evidence):
+        return Decision(Rule.REPLICAS_DRIFT, evidence.recurrence)
     has_recovered = evidence.recurrence is not None and any(run.replicas_agree for run in evidence.runs)
     rule = Rule.CORRUPT_REPLICA if evidence.replica_blame is Blame.ONE_NODE else Rule.EITHER_REPLICA
     return Decision(rule, Recurrence.TRANSIENT if has_recovered else evidence.recurrence)

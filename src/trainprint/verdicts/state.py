@@ -1,10 +1,11 @@
 """The present state of each node: what the stored verdicts and clears mean today."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from trainprint.core.errors import StoreError
-from trainprint.core.verdict import Verdict, worst
+from trainprint.core.node_names import is_node_name
+from trainprint.core.verdict import Next, Verdict, worst
 from trainprint.store.fleets import Clear, fleet_ids, fleet_rows, fleet_table, read_clears
 from trainprint.store.listing import readable, readable_in_threads
 from trainprint.store.records import Check
@@ -18,6 +19,8 @@ class NodeState:
     latest: dict[tuple[str, str | None], Check] = field(default_factory=dict)
     """The newest verdict on each workload and device since the node was last cleared."""
     last_clear: Clear | None = None
+    checked_runs: set[str] = field(default_factory=set)
+    """The runs that have had a verdict of their own, outside any fleet check."""
     cleared_runs: set[str] = field(default_factory=set)
     last_run: str | None = None
     """The node's newest run in any fleet check."""
@@ -29,22 +32,44 @@ class NodeState:
         return worst(checks) if checks else None
 
 
+StateOf = Callable[[str], NodeState]
+
+
 def node_states(store: Store, problems: list[StoreError], *, node: str | None = None) -> dict[str, NodeState]:
     """Return the state of every node that has had a verdict, or only that of `node`."""
     states: dict[str, NodeState] = {}
     for clear in read_clears(store, problems):
         state = states.setdefault(clear.node, NodeState())
-        state.last_clear = clear
+        if not clear.by_majority:
+            state.last_clear = clear
         state.cleared_runs.update(clear.runs)
     alone = list(readable_in_threads(store.check, store.ids("checks"), problems))
     in_fleets = list(_fleet_checks(store, problems, node))
     for check in sorted([*alone, *in_fleets], key=lambda check: check.check):
-        if check.node:
-            _apply(states.setdefault(check.node, NodeState()), check)
+        for name, own in _by_node(store, check, node):
+            _apply(states.setdefault(name, NodeState()), own)
+    for check in alone:
+        states.setdefault(check.node, NodeState()).checked_runs.update(filter(None, (check.run, check.rerun)))
     for check in in_fleets:
-        if check.node and check.run:
+        if check.node in states and check.run:
             states[check.node].last_run = max(check.run, states[check.node].last_run or "")
     return {name: state for name, state in states.items() if node in (None, name)}
+
+
+def _by_node(store: Store, check: Check, wanted: str | None) -> Iterator[tuple[str, Check]]:
+    """Yield the check for each node that it says something about. A drill says nothing about any."""
+    if check.drill or not check.node:
+        return
+    if check.verdict is not Verdict.CORRUPT or check.suspects:
+        nodes = check.suspects if check.verdict is Verdict.CORRUPT else [check.node]
+        yield from ((node, check if node == check.node else replace(check, node=node)) for node in nodes)
+        return
+    # The first release marked no drills, and joined several suspects with commas.
+    nodes = check.node.split(",")
+    run = next(readable(store.run, filter(None, [check.run]), []), None) if wanted in (None, *nodes) else None
+    if not (run and run.is_drill(check.divergence)):
+        action = check.next if is_node_name(check.node) else Next.REVIEW
+        yield from ((node, replace(check, node=node, suspects=nodes, next=action)) for node in nodes)
 
 
 def _apply(state: NodeState, check: Check) -> None:
