@@ -17,7 +17,7 @@ def parts(training):
 @pytest.fixture
 def saved(tmp_path):
     training, path = Training("lstm"), tmp_path / "new" / "step-1.pt"
-    training.run(1)
+    training.record()
     save_checkpoint(path, **parts(training), step=1, extra={})
     return training, path
 
@@ -27,21 +27,18 @@ def saved(tmp_path):
 )
 def test_a_resumed_training_ends_on_the_bits_of_an_unbroken_one(tmp_path, name, precision):
     def finish(training):
-        losses = training.run(5, start=3)
-        return losses, hash_state(training.model), random.random(), np.random.random()
+        losses = training.record()[-2:]
+        return losses, training.digests[5], training.epochs, random.random(), np.random.random()
 
-    unbroken = Training(name, precision)
-    unbroken.run(3)
-    save_checkpoint(tmp_path / "step.pt", **parts(unbroken), step=3, extra={"losses": [0.5]})
-    expected = finish(unbroken)
-    resumed = Training(name, precision, seed=9)
-    assert resume(tmp_path / "step.pt", **parts(resumed)) == (3, {"losses": [0.5]})
+    expected = finish(Training(name, precision, f"checkpoint.dir={tmp_path}", "checkpoint.every=3", steps=5))
+    resumed = Training(name, precision, f"resume={tmp_path / 'step-000003.pt'}", steps=5)
     assert finish(resumed) == expected
+    assert list(resumed.digests) == [4, 5]
 
 
 def test_weights_load_alone(saved):
     training, path = saved
-    fresh = Training("lstm", seed=9)
+    fresh = Training("lstm", "fp32", "seed=9")
     load_weights(path, fresh.model)
     assert hash_state(fresh.model) == hash_state(training.model)
 

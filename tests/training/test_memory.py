@@ -62,11 +62,11 @@ def test_a_small_model_with_a_huge_batch_is_refused(limit_memory, name):
 @pytest.mark.parametrize("name", ["encoder", "resnet101", "ctr"])
 def test_the_estimate_is_what_training_holds_and_draws_no_random_numbers(name):
     training = Training(name)
-    training.run(1)
+    training.record()
     generator = torch.get_rng_state()
     need = memory.estimate(training.workload, training.dataset, batch_size=4, training=True)
     assert torch.equal(generator, torch.get_rng_state())
     moments = [value for state in training.optimizer.state.values() for value in state.values() if value.dim()]
-    gradients = [parameter.grad for parameter in training.model.parameters() if not parameter.grad.is_sparse]
+    gradients = [gradient for gradient in training.gradients.values() if not gradient.is_sparse]
     assert need.optimizer == sum(tensor.nbytes for tensor in moments)
     assert need.gradients == sum(tensor.nbytes for tensor in gradients)

@@ -29,14 +29,15 @@ class OperandTypes(TorchDispatchMode):
 
 @pytest.mark.parametrize("emulate", [False, True])
 def test_each_precision_repeats_to_bits_of_its_own_near_fp32(emulate):
-    losses, states = {}, set()
+    losses, digests, states = {}, {}, set()
     for name in PRECISIONS * 2:
-        training = Training("encoder", name, emulate=emulate, dropout=0)
-        result = training.run(4)
+        training = Training("encoder", name, steps=4, emulate=emulate, dropout=0)
+        result = training.record()
         assert losses.setdefault(name, result) == result
+        assert digests.setdefault(name, training.digests) == training.digests
         assert result[0] == pytest.approx(losses["fp32"][0], rel=0.1)
         states.add(hash_state(training.model))
-        assert 0 <= training.evaluate()["accuracy"] <= 1
+        assert 0 <= training.epochs[-1]["eval_accuracy"] <= 1
     assert len(states) == len(PRECISIONS)
 
 
@@ -48,12 +49,12 @@ def test_each_precision_repeats_to_bits_of_its_own_near_fp32(emulate):
     ],
 )
 def test_an_emulation_calls_only_fp32_kernels_yet_moves_the_bits(name, precision):
-    training, exact = Training(name, precision, emulate=True), Training(name)
+    # The loss of a few samples would be too noisy to compare in fp8.
+    training, exact = Training(name, precision, "batch_size=16", emulate=True), Training(name, "fp32", "batch_size=16")
     with OperandTypes() as operands:
-        losses = training.run(1)
-    torch.manual_seed(1)
+        losses = training.record()
     assert operands.seen == {torch.float32}
-    assert losses == pytest.approx(exact.run(1), rel=0.1)
+    assert losses == pytest.approx(exact.record(), rel=0.1)
     assert hash_state(training.model) != hash_state(exact.model)
     assert torch.backends.mkldnn.enabled
 
@@ -96,7 +97,7 @@ def test_fp8_that_dispatches_no_fp8_product_is_no_evidence():
     training = Training("encoder", "bf16")
     training.precision = build_precision("fp8", CPU)
     with pytest.raises(EvidenceError, match="no FP8 product"):
-        training.run(1)
+        training.record()
 
 
 def test_fp8_refuses_a_model_with_no_layer_for_it():

@@ -1,39 +1,51 @@
-"""Builds a workload from its YAML file and trains it in this process, with nothing recorded."""
+"""Runs the real configuration, training loop and recorder in this process, where a test can look at the model."""
 
+import functools
 import hashlib
+import json
+import tempfile
 from contextlib import contextmanager
-from importlib.resources import files
+from pathlib import Path
+from unittest import mock
 
 import torch
-from hydra.utils import get_class
-from omegaconf import OmegaConf
 
+from trainprint.core.plan import Plan
 from trainprint.datasets.prepare import DataRequest, prepare
+from trainprint.flows.configure import configure
+from trainprint.recorder.hooks import Hooks
+from trainprint.recorder.spool import Spool, read_blocks, read_summaries
+from trainprint.training import child, loop
+from trainprint.training.parallelism import Parallelism
 from trainprint.training.precision import build_precision
 
 CPU = torch.device("cpu")
 FAMILIES = ["encoder", "bert-large", "gpt2-small", "llama2-7b", "mixtral-8x7b", "resnet101", "lstm", "ctr"]
 SMALL_ENCODER = {"hidden_size": 32, "intermediate_size": 64, "seq_len": 12}
 
-OmegaConf.register_new_resolver("at_tiny", lambda tiny, full: tiny, replace=True)
-OmegaConf.register_new_resolver("at_full", lambda tiny, full: full, replace=True)
+
+@functools.cache
+def _settings(*words):
+    return configure(words)
 
 
-def read_config(name, size):
-    text = (files("trainprint.conf") / "workload" / f"{name}.yaml").read_text()
-    config = OmegaConf.create(text.replace("by_size:", f"at_{size}:"))
-    parents = config.pop("defaults", None)
-    return OmegaConf.merge(read_config(parents[0], size), config) if parents else config
+def _overrides(options):
+    return [f"++workload.{name}={json.dumps(value)}" for name, value in options.items()]
 
 
-def build_workload(name, size="tiny", train=None, **overrides):
-    """The workload and its data set."""
-    options = OmegaConf.to_container(OmegaConf.merge(read_config(name, size), overrides), resolve=True)
-    target, reads = options.pop("_target_"), options.pop("reads", None)
-    del options["revision"], options["presets"]
-    workload = get_class(target)(**options)
-    prepared = prepare(DataRequest(reads, train, options=options)) if reads else None
-    return workload, workload.build_dataset(prepared, seed=1)
+def _prepared(settings):
+    workload = settings.workload
+    if workload.reads is None:
+        return None
+    return prepare(DataRequest(workload.reads, settings.data.train, options=workload.options))
+
+
+def build_workload(name, size="tiny", train=None, **options):
+    """Return the workload and its data set."""
+    data = [f"data.train={train}"] if train else []
+    settings = _settings(f"workload={name}", f"size={size}", *data, *_overrides(options))
+    workload = child.build_workload(settings)
+    return workload, workload.build_dataset(_prepared(settings), seed=1)
 
 
 def hash_state(model):
@@ -55,37 +67,44 @@ def strict_torch(threads=1):
         torch.use_deterministic_algorithms(before[1])
 
 
-class Training:
-    def __init__(self, name, precision="fp32", *, emulate=False, seed=1, batch_size=4, **overrides):
-        small = SMALL_ENCODER if name == "encoder" else {}
-        self.workload, self.dataset = build_workload(name, **small | overrides)
-        self.precision = build_precision(precision, CPU, emulate=emulate)
-        model = self.workload.build_model(self.dataset)
-        self.workload.initialize(model, seed)
-        self.model = self.precision.prepare(model)
-        self.optimizer = self.workload.build_optimizer(self.model)
-        self.batch_size = batch_size
-        torch.manual_seed(seed)
+class _KeepGradients(Parallelism):
+    """One process on its own. It keeps each step's gradients, which the loop then clears."""
 
-    def step(self, number):
-        positions = (torch.arange(self.batch_size) + number * self.batch_size) % len(self.dataset.train)
-        batch, scaler = self.dataset.train.take(positions), self.precision.scaler
-        self.optimizer.zero_grad()
-        with self.precision.scope():
-            with self.precision.autocast():
-                loss = self.workload.loss(self.model(**batch.inputs), batch)
-            scaler.scale(loss).backward()
-            scaler.step(self.optimizer)
-            scaler.update()
-        self.precision.verify()
-        return loss.item()
+    def wrap(self, model):
+        self._model = model
+        return model
 
-    def run(self, steps, start=0, threads=1):
-        with strict_torch(threads):
-            return [self.step(number) for number in range(start, steps)]
+    def after_optimizer_step(self, step, recorder):
+        self.gradients = {name: parameter.grad for name, parameter in self._model.named_parameters()}
 
-    def evaluate(self):
-        batch = self.dataset.evaluation.take(torch.arange(len(self.dataset.evaluation)))
-        with strict_torch(), torch.no_grad(), self.precision.scope(), self.precision.autocast():
-            logits = self.workload.logits(self.model.eval()(**batch.inputs))
-        return self.workload.score(logits.float(), batch.target)
+
+class Training(loop.Training):
+    """The training that `trainprint record workload=NAME *words` would build. `options` are the workload's own."""
+
+    def __init__(self, name, precision="fp32", *words, steps=1, emulate=False, **options):
+        if name == "encoder":
+            options = SMALL_ENCODER | options
+        common = (f"workload={name}", f"precision={precision}", f"steps={steps}", "seed=1", "batch_size=4")
+        settings = _settings(*common, *words, *_overrides(options))
+        with mock.patch.object(loop, "build_precision", functools.partial(build_precision, emulate=emulate)):
+            super().__init__(settings, child.build_workload(settings), _prepared(settings), _KeepGradients())
+        self._generator = torch.get_rng_state()
+
+    def record(self, threads=1):
+        """Train, and return the losses. Afterwards there are `digests` by step, `epochs`, and the last `gradients`."""
+        # Another training may have been built or run since this one was built.
+        torch.set_rng_state(self._generator)
+        with tempfile.TemporaryDirectory() as folder, strict_torch(threads):
+            recorder = self.build_recorder(Plan(folder), Spool(folder), {})
+            hooks = Hooks(recorder)
+            hooks.install()
+            try:
+                self.run(recorder, hooks)
+            finally:
+                hooks.remove()
+                recorder.close("complete")
+            ((summary, spool),) = read_summaries(Path(folder))
+            steps = [block for block in read_blocks(spool) if "loss" in block]
+        self.digests = {block["step"]: block["digests"] for block in steps}
+        self.epochs, self.gradients = summary.epochs, self.parallelism.gradients
+        return [block["loss"] for block in steps]

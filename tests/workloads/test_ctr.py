@@ -9,10 +9,10 @@ from trainprint.workloads.lazy_adam import LazyAdam
 
 
 def test_it_learns_the_sample():
-    training = Training("ctr", batch_size=64)
-    training.run(8)
-    assert training.model.embedding.weight.grad.is_sparse
-    assert training.evaluate()["auc"] > 0.75
+    training = Training("ctr", "fp32", "batch_size=64", steps=8)
+    training.record()
+    assert training.gradients["embedding.weight"].is_sparse
+    assert training.epochs[-1]["eval_auc"] > 0.75
 
 
 def test_a_batch_pads_absent_slots_and_wraps_large_ids(tmp_path):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from pydantic import ValidationError
 
 from tests.workloads.harness import FAMILIES, Training, build_workload, hash_state
 from trainprint.core.errors import UsageError
@@ -58,15 +57,15 @@ def test_every_preset_is_counted():
 def test_trains_every_parameter_and_repeats(name, precision, emulate):
     outcomes = []
     for _ in range(2):
-        training = Training(name, precision, emulate=emulate)
+        training = Training(name, precision, steps=2, emulate=emulate)
         initial = hash_state(training.model)
-        losses = training.run(2, threads=2 if precision == "fp32" else 1)
-        outcomes.append((losses, hash_state(training.model)))
+        losses = training.record(threads=2 if precision == "fp32" else 1)
+        outcomes.append((losses, training.digests, hash_state(training.model)))
     assert outcomes[0] == outcomes[1]
     assert all(map(math.isfinite, losses))
     assert hash_state(training.model) != initial
     # DistributedDataParallel stops at a parameter with no gradient.
-    assert [name for name, parameter in training.model.named_parameters() if parameter.grad is None] == []
+    assert [name for name, gradient in training.gradients.items() if gradient is None] == []
 
 
 def hash_starting_points():
@@ -114,15 +113,15 @@ def test_a_synthetic_sample_depends_on_its_position_alone():
 def test_mixtral_adds_the_balancing_loss():
     plain, balanced = (Training("mixtral-8x7b", router_aux_loss_coef=weight) for weight in (0, 0.5))
     # Evenly used experts give the number that each token goes to.
-    assert balanced.run(1)[0] - plain.run(1)[0] == pytest.approx(0.5 * 2, rel=0.2)
-    routers = [training.model.backbone.layers[0].mlp.gate.weight.grad for training in (plain, balanced)]
+    assert balanced.record()[0] - plain.record()[0] == pytest.approx(0.5 * 2, rel=0.2)
+    routers = [training.gradients["backbone.layers.0.mlp.gate.weight"] for training in (plain, balanced)]
     assert not torch.equal(*routers)
 
 
 def test_the_encoder_learns_the_sample_grammar():
-    training = Training("encoder", batch_size=32, learning_rate=3e-3)
-    training.run(60)
-    assert training.evaluate()["accuracy"] > 0.9
+    training = Training("encoder", "fp32", "batch_size=32", steps=60, learning_rate=3e-3)
+    training.record()
+    assert training.epochs[-1]["eval_accuracy"] > 0.9
 
 
 def test_the_encoder_does_not_attend_to_padding():
@@ -137,7 +136,7 @@ def test_the_encoder_does_not_attend_to_padding():
 def test_the_chosen_attention_kernel_runs(name):
     def uses_flash(kernel):
         with torch.profiler.profile() as profile:
-            Training(name, attention=kernel, dropout=0).run(1)
+            Training(name, attention=kernel, dropout=0).record()
         return any("flash_attention" in event.name for event in profile.events())
 
     assert uses_flash("flash")
@@ -146,7 +145,7 @@ def test_the_chosen_attention_kernel_runs(name):
 
 def test_an_attention_kernel_that_cannot_run_is_refused():
     with pytest.raises(UsageError, match="attention=cudnn has no kernel"):
-        Training("bert-large", attention="cudnn").run(1)
+        Training("bert-large", attention="cudnn").record()
 
 
 @pytest.mark.parametrize(
@@ -166,7 +165,7 @@ def test_an_attention_kernel_that_cannot_run_is_refused():
     ],
 )
 def test_impossible_options_are_refused(name, options, cause):
-    with pytest.raises(ValidationError, match=cause):
+    with pytest.raises(UsageError, match=cause):
         build_workload(name, **options)
 
 
