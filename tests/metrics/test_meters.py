@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from unittest import mock
 
 import psutil
 import torch
@@ -15,19 +14,40 @@ def test_the_cpu_has_no_device_figures():
     assert peak_device_memory(torch.device("cpu")) is None
 
 
-def test_timer_waits_for_the_second_event_before_reading_it(monkeypatch):
-    events = mock.Mock()
-    monkeypatch.setattr(torch, "Event", mock.Mock(side_effect=[events.first, events.second]))
-    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: f"stream of {device}")
+class Stream:
+    """A device's queue, on which work takes time only once the host waits for it."""
+
+    def __init__(self):
+        self.queued_ms, self.done_ms = 0, 0
+
+
+class Event:
+    def __init__(self, device, enable_timing):
+        assert enable_timing
+
+    def record(self, stream):
+        self.stream, self.at_ms = stream, stream.queued_ms
+
+    def synchronize(self):
+        self.stream.done_ms = max(self.stream.done_ms, self.at_ms)
+
+    def elapsed_time(self, later):
+        if later.at_ms > later.stream.done_ms:
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return later.at_ms - self.at_ms
+
+
+def test_the_timer_gives_the_time_of_the_work_queued_on_its_own_device(monkeypatch):
+    streams = {"cuda:0": Stream(), "cuda:1": Stream()}
+    monkeypatch.setattr(torch, "Event", Event)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: streams[str(device)])
     timer = DeviceTimer("cuda:1")
+    streams["cuda:1"].queued_ms += 100
     timer.start()
-    assert timer.stop() is events.first.elapsed_time.return_value
-    assert events.mock_calls == [
-        mock.call.first.record("stream of cuda:1"),
-        mock.call.second.record("stream of cuda:1"),
-        mock.call.second.synchronize(),
-        mock.call.first.elapsed_time(events.second),
-    ]
+    streams["cuda:0"].queued_ms += 20
+    streams["cuda:1"].queued_ms += 7
+    assert timer.stop() == 7
+    assert timer.stop() is None
 
 
 def test_peak_host_memory_outlasts_the_allocation():
