@@ -19,27 +19,27 @@ _SILENT = "trainprint: silent schedule "
 
 
 def set_webhook(api: SyncPrefectClient, url: str | None) -> None:
-    """The URL is often a secret, so it goes only into a block, which the server encrypts. None removes it."""
+    """Set the webhook, or remove it with None. The URL is often secret, so it is kept in an encrypted block."""
     if url:
         webhook = Webhook.model_validate({"url": url, "headers": {"Content-Type": "application/json"}})
         webhook.save(_BLOCK, overwrite=True)
     elif block := _block(api):
         api.delete_block_document(block)
     trigger = EventTrigger.model_validate({"expect": [FAILED], "posture": "Reactive"})
-    _put(api, _BAD_VERDICT, trigger, "{{ event.payload | tojson }}")
+    _save(api, _BAD_VERDICT, trigger, "{{ event.payload | tojson }}")
     for automation in api.read_automations():
         if automation.name.startswith(_SILENT) and isinstance(automation.trigger, EventTrigger):
             watch_for_silence(api, automation.name.removeprefix(_SILENT), automation.trigger.within)
 
 
-def watch_for_silence(api: SyncPrefectClient, schedule: str, patience: timedelta) -> None:
+def watch_for_silence(api: SyncPrefectClient, schedule: str, max_silence: timedelta) -> None:
     match = {"prefect.resource.id": schedule_resource(schedule)}
     trigger = EventTrigger.model_validate(
-        {"expect": [FINISHED], "match": match, "posture": "Proactive", "threshold": 1, "within": patience}
+        {"expect": [FINISHED], "match": match, "posture": "Proactive", "threshold": 1, "within": max_silence}
     )
-    reason = f"The schedule '{schedule}' has given no verdict for {patience}. Is its worker running?"
+    reason = f"The schedule '{schedule}' has given no verdict for {max_silence}. Is its worker running?"
     payload = {"schema": 1, "verdict": "inconclusive", "exit_code": 3, "reason": reason, "schedule": schedule}
-    _put(api, _SILENT + schedule, trigger, json.dumps(payload | {"drain": [], "text": f"trainprint: {reason}"}))
+    _save(api, _SILENT + schedule, trigger, json.dumps(payload | {"drain": [], "text": f"trainprint: {reason}"}))
 
 
 def stop_watching(api: SyncPrefectClient, schedule: str) -> None:
@@ -47,8 +47,8 @@ def stop_watching(api: SyncPrefectClient, schedule: str) -> None:
         api.delete_automation(automation.id)
 
 
-def _put(api: SyncPrefectClient, name: str, trigger: EventTrigger, payload: str) -> None:
-    """An update would start the automation's clock anew, so one that is right is left alone."""
+def _save(api: SyncPrefectClient, name: str, trigger: EventTrigger, payload: str) -> None:
+    """Create or update an automation. An unchanged one is left alone, since an update would restart its clock."""
     block = _block(api)
     action = CallWebhook(block_document_id=block, payload=payload) if block else DoNothing()
     wanted = AutomationCore(name=name, trigger=trigger, actions=[action])

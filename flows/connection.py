@@ -10,7 +10,7 @@ DEFAULT_PORT = 4200
 
 
 def connect(url: str | None) -> str:
-    """Points this process and its children at the server, and returns the address of its UI."""
+    """Point this process and its children at the server, and return the address of its UI."""
     import httpx
 
     given = url or os.environ.get("PREFECT_API_URL") or f"127.0.0.1:{DEFAULT_PORT}"

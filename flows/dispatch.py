@@ -22,7 +22,7 @@ _ROLL_CALL_SECONDS = 15
 class Order:
     node: str
     name: str
-    """The workload's."""
+    """The name of the workload."""
     title: str
     queue: str
     parameters: dict[str, Any]
@@ -33,7 +33,7 @@ class Reply:
     order: Order
     labels: Mapping[str, Any]
     problem: str | None
-    """What the stored runs do not tell."""
+    """Why the job failed, if the stored runs cannot tell that."""
 
 
 def dispatch(
@@ -43,7 +43,7 @@ def dispatch(
     deadline: timedelta,
     roll_call: Callable[[], Mapping[str, bool]],
 ) -> list[Reply]:
-    """Prefect neither times a run out nor notices that its worker died, so this does both."""
+    """Queue the orders and collect a reply to each. Prefect notices neither a deadline nor a dead worker; this does."""
     waiting: dict[UUID, Order] = {}
     seen: dict[UUID, FlowRun] = {}
     replies: list[Reply] = []
@@ -77,7 +77,7 @@ def dispatch(
             what = "did not finish" if seen[flow_run_id].start_time else "did not take"
             give_up(flow_run_id, f"Its worker {what} the job within fleet.deadline ({deadline.total_seconds():g} s).")
     finally:
-        # Else a node would start training whenever its worker came back.
+        # Cancel what is left, or a node would start training whenever its worker came back.
         for flow_run in _read(api, [*given_up, *waiting]):
             if flow_run.state and not flow_run.state.is_final():
                 stop = Cancelled if flow_run.state.is_scheduled() else Cancelling

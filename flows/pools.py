@@ -21,9 +21,9 @@ from trainprint.core.errors import EvidenceError
 
 NODE_POOL = "trainprint-nodes"
 CONTROL_POOL = "trainprint-server"
-"""Its one worker lives in `trainprint server`, and directs the scheduled fleet runs."""
+"""The pool for scheduled fleet runs. Its only worker runs inside `trainprint server`."""
 PAGE = 200
-"""The most that the server returns at once."""
+"""The largest number of items that the server returns at once."""
 _POLL_SECONDS = 3
 # Each worker has its own Python. A command given outright also skips Prefect's search for code to fetch.
 _JOB = {"command": """sh -c 'exec "$TRAINPRINT_PYTHON" -P -m prefect.engine'""", "working_dir": "."}
@@ -50,7 +50,7 @@ def ensure_pool(api: SyncPrefectClient, pool: str) -> None:
 
 
 def deploy(api: SyncPrefectClient, flow: Flow[..., Any], name: str, pool: str, **details: Any) -> UUID:
-    """Creates the deployment, or brings it up to date."""
+    """Create the deployment, or bring it up to date."""
     ensure_pool(api, pool)
     return api.create_deployment(
         api.create_flow(flow),
@@ -64,7 +64,7 @@ def deploy(api: SyncPrefectClient, flow: Flow[..., Any], name: str, pool: str, *
 
 
 def workers(api: SyncPrefectClient) -> dict[str, bool]:
-    """Each node that ever joined, and whether its worker is alive."""
+    """Return each node that ever joined, and whether its worker is alive."""
     alive: dict[str, bool] = {}
     with suppress(ObjectNotFound):
         # The server lists them by their last heartbeat, so a worker may move between two pages. Two passes find it.
@@ -79,7 +79,7 @@ def workers(api: SyncPrefectClient) -> dict[str, bool]:
 
 
 def work(node: str | None, started: Callable[[], None], has_ended: Callable[[], bool] = lambda: False) -> None:
-    """Serves the node's queue, with None the server's own, until a signal or `has_ended`."""
+    """Run a worker for the node, or for the server if `node` is None, until a signal comes or `has_ended` is true."""
     with client() as api:
         ensure_pool(api, NODE_POOL if node else CONTROL_POOL)
         _close_abandoned_runs(api, node)
@@ -90,7 +90,7 @@ def work(node: str | None, started: Callable[[], None], has_ended: Callable[[], 
 
 
 def _close_abandoned_runs(api: SyncPrefectClient, node: str | None) -> None:
-    """What the queue's last worker was running when it stopped would stay Running for ever."""
+    """Mark as crashed the runs that the queue's last worker left unfinished. They would stay Running for ever."""
     for run in api.read_flow_runs(
         flow_run_filter=FlowRunFilter.model_validate(
             {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}

@@ -1,4 +1,4 @@
-"""Prefect's server as a process of ours, and the settings that keep Prefect quiet and offline."""
+"""Runs Prefect's server as a child process, and sets the variables that keep Prefect quiet and offline."""
 
 import ipaddress
 import os
@@ -29,10 +29,10 @@ _EMBEDDED = {
 
 
 def prepare_prefect() -> Path:
-    """Call it before Prefect is imported. Returns the folder that holds the history."""
+    """Set Prefect's variables, and return the folder that holds its history. Call this before importing Prefect."""
     switch_off_telemetry()
     state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
-    # One for each host: home folders are often on NFS, where two hosts must not share an SQLite file.
+    # Each host gets its own: home folders are often on NFS, where two hosts must not share an SQLite file.
     home = Path(os.environ.get("PREFECT_HOME") or state / "trainprint" / f"prefect-{socket.gethostname()}").expanduser()
     try:
         home.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -48,7 +48,7 @@ def prepare_prefect() -> Path:
 
 
 class Server:
-    """A context manager. It returns at once, so that the server's start overlaps the caller's own."""
+    """Prefect's server, as a context manager. Entering does not wait, so the caller can work while it starts."""
 
     def __init__(self, listener: socket.socket, variables: Mapping[str, str]) -> None:
         self._listener, self._variables = listener, variables
@@ -57,13 +57,13 @@ class Server:
 
     @classmethod
     def embedded(cls) -> Self:
-        """On a free loopback port, with a password that only this process knows."""
+        """Make a server for one command, on a free loopback port, with a password that only this process knows."""
         auth = f"trainprint:{secrets.token_hex(16)}"
         return cls(socket.create_server(("127.0.0.1", 0)), _EMBEDDED | {"PREFECT_SERVER_API_AUTH_STRING": auth})
 
     @classmethod
     def for_a_fleet(cls, host: str, port: int, database: str | None) -> Self:
-        """With the UI, the scheduler and automations. Whoever reaches it can run commands on every worker."""
+        """Make a server with the UI, scheduler and automations. Whoever reaches it can run commands on all workers."""
         auth = os.environ.get("PREFECT_SERVER_API_AUTH_STRING") or os.environ.get(AUTH)
         if auth and not all(auth.partition(":")):
             raise UsageError(f"{AUTH} must be USER:PASSWORD")
@@ -90,7 +90,7 @@ class Server:
     @property
     def api_url(self) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}/api"
+        return f"http://[{host}]:{self.port}/api" if ":" in host else f"http://{host}:{self.port}/api"
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None
@@ -121,7 +121,7 @@ class Server:
         return self
 
     def wait_until_ready(self) -> None:
-        """The socket listens already, so one request waits for the start, and fails if the process does."""
+        """Wait for the server to answer. Its socket listens already, so one request blocks until it starts or dies."""
         if problem := health_problem(self.api_url, _START_SECONDS):
             way_out = ", or set orchestrator=none" if "PREFECT__SERVER_EPHEMERAL" in self._variables else ""
             raise EvidenceError(f"Prefect's server did not start ({problem}). See {self._log}{way_out}.")

@@ -1,4 +1,4 @@
-"""Prefect's server on a socket that it inherits. It stops when its standard input closes, so it is never orphaned."""
+"""Runs Prefect's server on an inherited socket. It stops when its standard input closes, so it is never orphaned."""
 
 import fcntl
 import gc
@@ -42,7 +42,7 @@ def main(descriptor: int) -> None:
 
 
 def _own_origin_only(app: Any) -> Any:
-    """CORS keeps a foreign page from reading answers. It neither stops its requests nor covers websockets."""
+    """Wrap the app to refuse foreign origins. CORS only hides the answers from them, and does not cover websockets."""
     has_auth = bool(os.environ.get("PREFECT_SERVER_API_AUTH_STRING"))
 
     async def guarded(scope: Any, receive: Any, send: Any) -> None:
@@ -61,8 +61,8 @@ def _own_origin_only(app: Any) -> Any:
 def _is_own(host: str, origin: str | None, has_auth: bool) -> bool:
     try:
         # A page can point its own name at loopback, and is then of the same origin.
-        is_named_rightly = has_auth or is_loopback(urlsplit(f"//{host}").hostname or "")
-        return is_named_rightly and (origin is None or urlsplit(origin).netloc == host)
+        is_allowed_host = has_auth or is_loopback(urlsplit(f"//{host}").hostname or "")
+        return is_allowed_host and (origin is None or urlsplit(origin).netloc == host)
     except ValueError:
         return False
 
@@ -70,12 +70,12 @@ def _is_own(host: str, origin: str | None, has_auth: bool) -> bool:
 def _is_migrated(lock: IO[str], home: Path) -> bool:
     fcntl.flock(lock, fcntl.LOCK_EX)
     lock.seek(0)
-    stamp = _stamp(home)
+    stamp = _migration_stamp(home)
     return stamp is not None and lock.read() == stamp
 
 
-def _stamp(home: Path) -> str | None:
-    """None for a database other than the folder's own, of which we know nothing."""
+def _migration_stamp(home: Path) -> str | None:
+    """Identify Prefect's version and the database file. Return None if there is no such file in this folder."""
     is_elsewhere = any(name.startswith("PREFECT_") and "DATABASE_CONNECTION_URL" in name for name in os.environ)
     if is_elsewhere or not (home / "prefect.db").exists():
         return None
@@ -87,7 +87,7 @@ def _unlock_once_started(server: Any, lock: IO[str], home: Path) -> None:
         time.sleep(0.02)
     with lock:
         lock.truncate(0)
-        lock.write(_stamp(home) or "")
+        lock.write(_migration_stamp(home) or "")
 
 
 def _stop_with_parent(running: list[Any]) -> None:

@@ -93,7 +93,7 @@ def test_a_batch_script_is_no_allocation_to_join(monkeypatch):
     assert find_allocation() is None
 
 
-def test_a_meeting_passes_over_what_a_killed_one_left_and_refuses_unlike_tasks(tmp_path):
+def test_a_rendezvous_passes_over_what_a_killed_one_left_and_refuses_unlike_tasks(tmp_path):
     files = Store(tmp_path).files
     killed = Rendezvous(files, "job", 0, 2)
     with pytest.raises(EvidenceError, match="task 1 of 2 did not join"):
@@ -109,7 +109,7 @@ def test_a_meeting_passes_over_what_a_killed_one_left_and_refuses_unlike_tasks(t
         except UsageError as error:
             return str(error)
         finally:
-            rendezvous.close(in_order=True)
+            rendezvous.close(cleanly=True)
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(attend, (0, 1), ("same", "same"))) == [[socket.gethostname()] * 2] * 2

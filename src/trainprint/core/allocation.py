@@ -1,4 +1,4 @@
-"""Whether this command is one of several tasks that torchrun, mpirun or srun started."""
+"""Finds out whether this command is one of several tasks that torchrun, mpirun or srun started."""
 
 import os
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ import psutil
 from trainprint.core.errors import UsageError
 
 _SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
-# Innermost launcher first: the variables of the rank and the size, and those that tell one launch from another.
+# Each launcher's variables for the rank, for the size, and for telling launches apart. The innermost comes first.
 _LAUNCHERS = (
     ("torchrun", "RANK", "WORLD_SIZE", ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")),
     ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")),
     ("mpirun", "PMI_RANK", "PMI_SIZE", ("I_MPI_HYDRA_UUID", *_SLURM_STEP)),
-    # Not SLURM_NTASKS, which a batch script has too, though it runs only once.
+    # SLURM_NTASKS would not do: a batch script has it too, though the script runs only once.
     ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _SLURM_STEP),
 )
 
@@ -24,11 +24,11 @@ class Allocation:
     task: int
     size: int
     name: str
-    """The same for all of its tasks, and for no other launch that runs at the time."""
+    """A name that all its tasks share, and that no other running launch has."""
 
 
 def find_allocation() -> Allocation | None:
-    """None also for a lone task, which is free to start ranks."""
+    """Return the allocation that this command is in. A single task counts as none, since it is free to start ranks."""
     for launcher, task_variable, size_variable, naming in _LAUNCHERS:
         task, size = os.environ.get(task_variable), os.environ.get(size_variable)
         # Under srun --pty, only the first task has a shell.
@@ -44,7 +44,7 @@ def find_allocation() -> Allocation | None:
 
 
 def _hydra_control_port() -> str:
-    """MPICH names a launch in no variable, but its proxy on each host is told where the one mpirun listens."""
+    """Return the address at which mpirun listens. It identifies an MPICH launch, which no variable does."""
     for ancestor in psutil.Process().parents():
         try:
             words = ancestor.cmdline()

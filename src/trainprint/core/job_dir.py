@@ -1,6 +1,6 @@
-"""The small files in a job's folder by which the parent and the ranks tell each other things.
+"""The small files in a job's folder through which the parent process and the ranks communicate.
 
-Each is written once, and appears whole. Only the standard library is needed, so that a keeper starts at once.
+Each is written once, atomically. This needs only the standard library, so that a rank's supervisor starts quickly.
 """
 
 import json
@@ -19,19 +19,19 @@ LOST_CONTACT = 75
 
 @dataclass(frozen=True)
 class Layout:
-    """What the parent tells the keepers that it starts."""
+    """What the parent process tells the supervisor of each rank."""
 
     ranks: int
     host: str
     node: str
-    """What `host` is called in verdicts."""
+    """The name that verdicts use for `host`."""
     variables: dict[str, str | None]
-    """To set, or with None to unset, for each rank."""
+    """The environment variables to set for each rank. None unsets one."""
     parent: int | None = None
-    """The process on `host` with which the ranks end."""
+    """The id of a process on `host`. When it ends, the ranks are stopped."""
     first_rank: int = 0
     hosts: list[str] | None = None
-    """Of every rank, where several parents share a job and no one launcher knows."""
+    """The host of every rank. It is set in a multi-node job, where no single launcher knows them all."""
     rendezvous: str | None = None
 
 
@@ -56,7 +56,7 @@ class JobDir:
             draft.write_text(json.dumps(content))
 
     def has(self, name: str) -> bool:
-        # A listing, since NFS remembers for a while that a name was absent.
+        # List the folder, because NFS remembers for a while that a name was absent.
         return name in os.listdir(self.folder)
 
     def read(self, name: str) -> Any:
@@ -69,7 +69,7 @@ class JobDir:
         paths = self.folder.glob(f"rank-*{suffix}")
         return dict(sorted((int(path.stem.removeprefix("rank-")), self.read(path.name)) for path in paths))
 
-    def is_withdrawn(self) -> bool:
+    def is_stopped(self) -> bool:
         try:
             return self.has(STOP)
         except OSError:

@@ -1,4 +1,4 @@
-"""Starts a job's processes, where its settings say."""
+"""Starts a job's processes with the launcher that its settings choose."""
 
 import os
 import socket
@@ -20,11 +20,11 @@ from trainprint.launch.ranks import LAUNCHER_LOG, Launcher
 _ATTACH_FOLDER = Path(__file__).parent.parent / "attach" / "startup"
 SCRIPT_LOG = "script.log"
 Changes = Mapping[str, str | None]
-"""Variables to set, or with None to unset."""
+"""Environment variables to set. None unsets one."""
 
 
 def make_folder(settings: Settings, *, is_local: bool) -> Path:
-    """The job's folder, which ranks on other hosts must be able to write to."""
+    """Create the job's folder. If ranks run on other hosts, it goes where they can write to it too."""
     engine = settings.engine
     if is_local or not (engine.name == "slurm" or engine.hostfile):
         return Path(tempfile.mkdtemp(prefix="trainprint-"))
@@ -38,13 +38,13 @@ def make_folder(settings: Settings, *, is_local: bool) -> Path:
 
 
 def launch_single(plan: Plan, changes: Changes) -> Launch:
-    """The process loads torch, then waits for its job."""
+    """Start one training process, which loads torch and then waits for its job."""
     folder = Path(plan.folder)
     return Launch(child_command(folder), folder, environment(plan, changes), log="rank-0.log", hold_stdin=True)
 
 
 def launch_ranks(settings: Settings, plan: Plan, changes: Changes) -> Launcher:
-    """Starts a keeper for every rank."""
+    """Start a supervisor for every rank, with Slurm, mpirun or torchrun."""
     engine, folder = settings.engine, Path(plan.folder)
     layout = _layout(settings, plan, changes)
     if engine.name == "slurm":
@@ -60,7 +60,7 @@ def launch_ranks(settings: Settings, plan: Plan, changes: Changes) -> Launcher:
 
 
 def launch_share(settings: Settings, plan: Plan, ranks: range, hosts: list[str]) -> Launch:
-    """Starts the keepers of those ranks that fall to this command, where several commands are one job."""
+    """Start the supervisors of the ranks that this command runs as its part of a multi-node job."""
     folder = Path(plan.folder)
     shared = replace(_layout(settings, plan, {}), first_rank=ranks[0], hosts=hosts)
     JobDir(folder).post(LAYOUT, asdict(shared))
@@ -94,14 +94,14 @@ def launch_script(settings: Settings, plan: Plan, variables: dict[str, str]) -> 
     run_dir = folder / "run_dir"
     run_dir.mkdir()
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ATTACH_FOLDER), os.environ.get("PYTHONPATH")]))
-    # After the user's own folders, so that `python` and `torchrun` are found where the environment is not activated.
+    # This finds `python` and `torchrun` if the virtual environment is not activated. The user's folders come first.
     variables["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     command = [word.replace("{run_dir}", str(run_dir)) for word in settings.script]
     return Launch(command, folder, variables, log=SCRIPT_LOG)
 
 
 def environment(plan: Plan, changes: Changes) -> dict[str, str]:
-    """What must be set before a process starts."""
+    """Return the environment of a training process: this one's, with the changes and what the plan imposes."""
     return {name: value for name, value in _imposed(plan, {**os.environ, **changes}).items() if value is not None}
 
 

@@ -1,4 +1,4 @@
-"""The command lines of Open MPI's and MPICH's mpirun."""
+"""Builds the mpirun command line, for Open MPI or MPICH."""
 
 import shutil
 import subprocess

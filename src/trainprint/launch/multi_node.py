@@ -1,7 +1,7 @@
-"""Several commands that are one job: the tasks of an allocation, or hosts that meet by rendezvous.
+"""Joins several commands into one job: the tasks of an allocation, or hosts that were given one rendezvous address.
 
-The first task leads: it runs the chain, as a lone command would. The others only run their ranks each time that it
-trains, send it what those wrote, and take its outcome as their own.
+Task 0 is the leader, and does all that a single command would. The other tasks follow its instructions: each time that
+it trains they run their ranks and send it what those wrote, and at the end they report its outcome as their own.
 """
 
 import atexit
@@ -28,14 +28,14 @@ from trainprint.training.job import DATA_FILE, JOB_FILE, Job
 
 Result = TypeVar("Result", Check, Run)
 _TO_FOLLOWERS = (DATA_FILE, JOB_FILE, ADDRESS, ROLL_CALL, STOP)
-_NEWS = (EXIT, ANSWER)
-_EVIDENCE = (*_NEWS, ".spool", ".summary", ".log")
+_STATUS_FILES = (EXIT, ANSWER)
+_RESULT_FILES = (*_STATUS_FILES, ".spool", ".summary", ".log")
 _MIN_JOINING_SECONDS = 60
 _HANDOVER_SECONDS = 60
 
 
 def multi_node_position(settings: Settings) -> tuple[str, int, int] | None:
-    """The job's name, this command's number in it and its size. None for a command on its own."""
+    """Return the job's name, this command's task number and the number of tasks, or None for a command on its own."""
     engine = settings.engine
     if engine.rendezvous:
         return engine.rendezvous, engine.node_rank, engine.nodes
@@ -50,77 +50,78 @@ def multi_node_position(settings: Settings) -> tuple[str, int, int] | None:
 
 
 class MultiNodeJob:
-    """A context manager, which lasts for all the jobs of a sweep."""
+    """This command's part in a multi-node job. It is a context manager, and lasts for a whole sweep."""
 
-    def __init__(self, settings: Settings, store: Store, place: tuple[str, int, int]) -> None:
+    def __init__(self, settings: Settings, store: Store, position: tuple[str, int, int]) -> None:
         self._settings, self._store = settings, store
-        self._rendezvous = Rendezvous(store.files, *place)
-        self._orders = 0
+        self._rendezvous = Rendezvous(store.files, *position)
+        self._instructions = 0
         self.leads = self._rendezvous.task == 0
         self.is_silent = not self.leads and not settings.engine.rendezvous
-        """Its output goes where the leader's does."""
+        """Whether to print nothing, because the launcher merges this task's output with the leader's."""
 
     def __enter__(self) -> Self:
         seconds = max(self._settings.timeout, _MIN_JOINING_SECONDS)
         try:
             self._hosts = self._rendezvous.open(key_of(self._settings.identity()), seconds)
         except BaseException as error:
-            self._rendezvous.close(in_order=isinstance(error, UsageError))
+            self._rendezvous.close(cleanly=isinstance(error, UsageError))
             raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # All leave now with the same status, and the launcher would cut the slower ones short.
+        # All tasks now exit with the same status. The launcher would terminate the slower ones as the first exits.
         atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
-        self._rendezvous.close(in_order=kind is None or issubclass(kind, TrainprintError))
+        self._rendezvous.close(cleanly=kind is None or issubclass(kind, TrainprintError))
 
     def share(self, settings: Settings, job: Callable[[], Result]) -> Result:
-        """Only the leader calls `job`. Every task returns, or raises, what that did."""
+        """Call `job` on the leader alone, and return its result or raise its error on every task."""
         if not self.leads:
             return self._follow(settings)  # type: ignore[return-value]
         try:
             result = job()
         except TrainprintError as error:
-            self._order({"error": str(error), "is_usage": isinstance(error, UsageError)})
+            self._instruct({"error": str(error), "is_usage": isinstance(error, UsageError)})
             raise
-        self._order({"check": result.check} if isinstance(result, Check) else {"run": result.run})
+        self._instruct({"check": result.check} if isinstance(result, Check) else {"run": result.run})
         return result
 
     def launch(self, settings: Settings, plan: Plan) -> "_Leader":
-        number = self._order({"plan": asdict(plan), "saves": settings.checkpoint.dir is not None})
+        number = self._instruct({"plan": asdict(plan), "saves": settings.checkpoint.dir is not None})
         return _Leader(self._launch_own(settings, plan), _Relay(self._rendezvous, number, Path(plan.folder)))
 
     def _launch_own(self, settings: Settings, plan: Plan) -> Launch:
         each = settings.engine.ranks // self._rendezvous.size
         hosts = [host for host in self._hosts for _ in range(each)]
-        return launch_share(
-            settings, plan, range(self._rendezvous.task * each, (self._rendezvous.task + 1) * each), hosts
-        )
+        first = self._rendezvous.task * each
+        return launch_share(settings, plan, range(first, first + each), hosts)
 
-    def _order(self, order: dict[str, Any]) -> int:
-        self._orders += 1
-        self._rendezvous.post(f"order-{self._orders}", order)
-        return self._orders
+    def _instruct(self, instruction: dict[str, Any]) -> int:
+        self._instructions += 1
+        self._rendezvous.post(f"order-{self._instructions}", instruction)
+        return self._instructions
 
     def _follow(self, settings: Settings) -> Check | Run:
         while True:
-            self._orders += 1
-            while (name := f"order-{self._orders}") not in (names := self._rendezvous.listen()):
+            self._instructions += 1
+            while (name := f"order-{self._instructions}") not in (names := self._rendezvous.listen()):
                 if "end" in names:
                     raise EvidenceError("task 0 ended before it had an outcome")
-                time.sleep(self._rendezvous.pause)
-            order = self._rendezvous.read(name)
-            if "error" in order:
-                raise (UsageError if order["is_usage"] else EvidenceError)(order["error"])
-            if "plan" not in order:
-                return self._store.check(order["check"]) if "check" in order else self._store.run(order["run"])
-            unsaved = {} if order["saves"] else {"checkpoint": CheckpointSettings()}
+                time.sleep(self._rendezvous.poll_seconds)
+            instruction = self._rendezvous.read(name)
+            if "error" in instruction:
+                raise (UsageError if instruction["is_usage"] else EvidenceError)(instruction["error"])
+            if "check" in instruction:
+                return self._store.check(instruction["check"])
+            if "run" in instruction:
+                return self._store.run(instruction["run"])
+            unsaved = {} if instruction["saves"] else {"checkpoint": CheckpointSettings()}
             with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
-                self._train(settings.model_copy(update=unsaved), Plan(**order["plan"] | {"folder": folder}))
+                self._train(settings.model_copy(update=unsaved), Plan(**instruction["plan"] | {"folder": folder}))
 
     def _train(self, settings: Settings, plan: Plan) -> None:
         rendezvous, folder = self._rendezvous, Path(plan.folder)
-        relay = _Relay(rendezvous, self._orders, folder)
+        relay = _Relay(rendezvous, self._instructions, folder)
         plan.save()
         launch = self._launch_own(settings, plan)
         try:
@@ -131,16 +132,16 @@ class MultiNodeJob:
                         Job(settings=settings, data_hash=relay.read(name)["data_hash"]).release(folder)
                     else:
                         relay.fetch(name)
-                relay.send(_NEWS)
+                relay.send(_STATUS_FILES)
                 if (ending := launch.wait(0)) and ending.error:
                     raise EvidenceError(f"this task's {launch.name} {ending.error}")
-                time.sleep(rendezvous.pause)
+                time.sleep(rendezvous.poll_seconds)
         except BaseException:
             rendezvous.post(f"bye-{rendezvous.task}")
             raise
         finally:
             launch.stop()
-            relay.send(_EVIDENCE, skip=launch.log)
+            relay.send(_RESULT_FILES, skip=launch.log)
             rendezvous.post(relay.receipt(rendezvous.task))
 
 
@@ -168,7 +169,7 @@ class _Relay:
         return f"{self.prefix}sent-{task}"
 
     def _new(self, names: list[str], endings: tuple[str, ...]) -> list[str]:
-        """In the order of `endings`; each name is given once."""
+        """Return the names that were not returned before, in the order of their `endings`."""
         fresh = [name for name in names if name not in self._passed and not name.startswith(".")]
         chosen = [name for ending in endings for name in fresh if name.endswith(ending)]
         self._passed.update(chosen)
@@ -178,18 +179,17 @@ class _Relay:
 class _Leader:
     """The launcher of a multi-node job: the leader's own ranks, and the relay to all others."""
 
-    is_queued = False
+    name, is_queued = "a task", False
 
     def __init__(self, own: Launch, relay: _Relay) -> None:
-        self.name = "a task"
         self._own, self._relay = own, relay
 
     def wait(self, seconds: float) -> Ending | None:
         relay = self._relay
-        time.sleep(max(seconds, relay.rendezvous.pause))
+        time.sleep(max(seconds, relay.rendezvous.poll_seconds))
         relay.send(_TO_FOLLOWERS)
         names = relay.rendezvous.names()
-        for name in relay.unseen(names, _NEWS):
+        for name in relay.unseen(names, _STATUS_FILES):
             relay.fetch(name)
         if gone := relay.rendezvous.tasks_gone(names):
             return Ending("crashed", f"(number {gone[0]}) left")

@@ -1,4 +1,4 @@
-"""Child processes with a log each, none of which outlives its job."""
+"""Starts child processes with a log each, and makes sure that none outlives its job."""
 
 import contextlib
 import os
@@ -44,7 +44,7 @@ class Launch:
         self._folder, self.log, self.name = folder, log, name
         with (folder / log).open("ab") as output:
             try:
-                # In a session of its own, so that Ctrl-C reaches us alone and we end it in order.
+                # It gets its own session, so that Ctrl-C reaches only this process, which then stops it cleanly.
                 self._process = subprocess.Popen(
                     command,
                     env={**environment, JOB_VARIABLE: str(folder)},
@@ -57,7 +57,7 @@ class Launch:
                 raise UsageError(f"cannot start '{command[0]}': {error.strerror}") from error
 
     def wait(self, seconds: float) -> Ending | None:
-        """None while it runs."""
+        """Wait up to `seconds` for the command to end. Return None if it is still running."""
         try:
             code = self._process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -86,7 +86,7 @@ class Launch:
 
 
 def end_processes(processes: list[psutil.Process]) -> None:
-    """Asks first, and kills what is left after a few seconds."""
+    """Send SIGTERM to the processes, and SIGKILL to those that remain after a few seconds."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         for process in processes:
             with contextlib.suppress(psutil.Error):
@@ -99,7 +99,7 @@ def end_processes(processes: list[psutil.Process]) -> None:
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
-    hint = ", which is often the kernel out of memory" if code == -signal.SIGKILL else ""
+    hint = ", which often means that memory ran out" if code == -signal.SIGKILL else ""
     return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
 
 

@@ -18,16 +18,16 @@ from trainprint.core.job_dir import EXIT, LAYOUT, JobDir, Layout, RankInfo
 from trainprint.core.plan import JOB_VARIABLE
 
 _POLL_SECONDS = 0.2
-# The variables of the rank, the local rank and the number of local ranks.
-_PLACES = {
+# Where each launcher puts the rank, the local rank and the number of local ranks.
+_RANK_VARIABLES = {
     "torchrun": ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     "mpich": ("PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 }
 
 
-def keep(folder: Path, rank: int, local_rank: int, local_ranks: int) -> bool:
-    """False if the rank had to be stopped."""
+def supervise(folder: Path, rank: int, local_rank: int, local_ranks: int) -> bool:
+    """Run one rank to its end, and post its exit status. Return False if it had to be stopped."""
     job_dir = JobDir(folder)
     layout = Layout(**job_dir.read(LAYOUT))
     rank_info = _rank_info(layout, layout.first_rank + rank, local_rank, local_ranks)
@@ -44,13 +44,13 @@ def keep(folder: Path, rank: int, local_rank: int, local_ranks: int) -> bool:
         )
     code = None
     try:
-        while code is None and not (signals or job_dir.is_withdrawn() or _is_orphaned(layout)):
+        while code is None and not (signals or job_dir.is_stopped() or _is_orphaned(layout)):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = child.wait(_POLL_SECONDS)
     finally:
         child.kill()
         child.wait()
-    # A launcher that stops a job signals the rank as well as its keeper.
+    # A launcher that stops a job signals the rank as well as its supervisor.
     code = None if signals else code
     with contextlib.suppress(OSError):
         job_dir.post_for(rank_info.rank, EXIT, {"code": code, "node": rank_info.node})
@@ -58,7 +58,7 @@ def keep(folder: Path, rank: int, local_rank: int, local_ranks: int) -> bool:
 
 
 def child_command(folder: Path, rank_info: RankInfo | None = None) -> list[str]:
-    """The process ends when its standard input does."""
+    """Return the command of a training process. That process exits when its standard input is closed."""
     command = [sys.executable, "-P", "-m", "trainprint.training.child", str(folder)]
     return [*command, json.dumps(asdict(rank_info))] if rank_info else command
 
@@ -85,5 +85,6 @@ def _is_orphaned(layout: Layout) -> bool:
 
 
 if __name__ == "__main__":
-    place = [int(os.environ[name]) for name in _PLACES[sys.argv[2]]] if sys.argv[2] in _PLACES else [0, 0, 1]
-    sys.exit(0 if keep(Path(sys.argv[1]), *place) else 1)
+    names = _RANK_VARIABLES.get(sys.argv[2])
+    position = [int(os.environ[name]) for name in names] if names else [0, 0, 1]
+    sys.exit(0 if supervise(Path(sys.argv[1]), *position) else 1)

@@ -15,19 +15,19 @@ _MAX_NAMED = 8
 
 
 class Launcher(Protocol):
-    """Starts a keeper for each rank."""
+    """Runs a job's processes, such as a supervisor for each rank."""
 
     name: str
 
     @property
     def is_queued(self) -> bool:
-        """It waits for a scheduler, which is no hang."""
+        """Whether the job is waiting for a scheduler. That time does not count as a hang."""
 
     def wait(self, seconds: float) -> Ending | None:
-        """None while it runs."""
+        """Wait up to `seconds` for the job to end. Return None if it is still running."""
 
     def stop(self) -> None:
-        """Leaves no process behind, and all that the ranks wrote in the job's folder."""
+        """End every process. Afterwards, all that the ranks wrote is in the job's folder."""
 
 
 class Ranks:
@@ -42,24 +42,24 @@ class Ranks:
     def wait(self, seconds: float) -> Ending | None:
         ending = self._launcher.wait(seconds)
         exits = self._job_dir.by_rank(EXIT)
-        failed = {rank: left for rank, left in exits.items() if left["code"] not in (0, None)}
-        nodes = {rank: left["node"] for rank, left in exits.items()}
+        failed = {rank: report for rank, report in exits.items() if report["code"] not in (0, None)}
+        nodes = {rank: report["node"] for rank, report in exits.items()}
         if failed:
             rank = min(failed, key=lambda rank: failed[rank]["code"] == LOST_CONTACT)
             code = failed[rank]["code"]
             how = "lost contact with the others" if code == LOST_CONTACT else describe_exit(code)
             return Ending("crashed", f"failed: {self._named([rank], nodes)} {how}")
-        if len(exits) == self._count and all(left["code"] == 0 for left in exits.values()):
+        if len(exits) == self._count and all(report["code"] == 0 for report in exits.values()):
             return Ending("exited")
         if ending is None:
             return None
         lost = [rank for rank in range(self._count) if rank not in exits]
-        lost = lost or [rank for rank, left in exits.items() if left["code"] is None]
+        lost = lost or [rank for rank, report in exits.items() if report["code"] is None]
         how = f"{self.name} {ending.error or 'ended'}"
         return Ending("crashed", f"failed: {how}, and {self._named(lost, nodes)} did not finish")
 
     def find_hung(self) -> str:
-        """Those that do not answer, else those that the others wait for."""
+        """Name the ranks that do not answer a roll call or, if all answer, those that the others wait for."""
         self._job_dir.post(ROLL_CALL)
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         while True:
@@ -75,7 +75,7 @@ class Ranks:
         least = min((answer["progress"] for answer in answers.values()), default=0)
         behind = [rank for rank, answer in answers.items() if answer["progress"] == least]
         if len(behind) == self._count > 1 or not behind:
-            return "all ranks stood at the same place, so look at the network and the devices"
+            return "all ranks were stuck at the same point, so check the network and the devices"
         return f"{self._named(behind, nodes)} hung"
 
     def stop(self) -> None:

@@ -1,7 +1,7 @@
-"""How commands on hosts that share only the store find each other, and pass files.
+"""Lets commands on hosts that share only the store find each other and pass files.
 
-The first task posts a call. The others answer every call that they see, and join the one whose roster has their own
-random mark, so that what a killed job left behind misleads nobody. Its files go when the rendezvous ends.
+Task 0 posts a call. The other tasks answer every call that they see, each with a random mark, and join the call whose
+roster lists their mark. So the files that a killed job left behind mislead nobody. All files are removed at the end.
 """
 
 import contextlib
@@ -20,45 +20,45 @@ from trainprint.core.errors import EvidenceError, StoreError, UsageError
 from trainprint.core.files import atomic_write
 from trainprint.store.files import Files
 
-_BEAT_SECONDS = 10
+_HEARTBEAT_SECONDS = 10
 _SILENCE_SECONDS = 120
-_PARTING_SECONDS = 10
+_CLOSING_SECONDS = 10
 
 
 class Rendezvous:
     def __init__(self, files: Files, name: str, task: int, size: int) -> None:
         self.task, self.size = task, size
-        self.pause = 0.1 + size / 500
-        """Seconds between two looks at the store, which all tasks share."""
+        self.poll_seconds = 0.1 + size / 500
+        """It grows with the number of tasks, since they all poll the same store."""
         self._files = files
         self._folder = f"meetings/{hashlib.sha256(f'{name} {size}'.encode()).hexdigest()[:24]}"
         self._call = ""
         self._is_over = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-        self._heard: tuple[set[str], float] = (set(), time.monotonic())
+        self._heartbeat = threading.Thread(target=self._send_heartbeats, daemon=True)
+        self._last_heard: tuple[set[str], float] = (set(), time.monotonic())
 
     def open(self, workload: str, seconds: float) -> list[str]:
-        """Waits for every task, and returns their hosts. All must have been given the same `workload`."""
+        """Wait for every task, and return their hosts. All must have been given the same `workload`."""
         own = {"mark": secrets.token_hex(8), "host": socket.gethostname(), "workload": workload}
-        roster = self._join(own, seconds) if self.task else self._convene(own, seconds)
-        if odd := [task for task, each in enumerate(roster) if each["workload"] != roster[0]["workload"]]:
-            raise UsageError(f"task {odd[0]} was given other settings than task 0. All must run the same command.")
+        roster = self._join(own, seconds) if self.task else self._gather_tasks(own, seconds)
+        if others := [task for task, each in enumerate(roster) if each["workload"] != roster[0]["workload"]]:
+            raise UsageError(f"task {others[0]} was given other settings than task 0. All must run the same command.")
         return [each["host"] for each in roster]
 
-    def close(self, *, in_order: bool) -> None:
-        """A launcher ends all tasks when one fails, so none leaves before the first has said all that it has to."""
+    def close(self, *, cleanly: bool) -> None:
+        """Leave. With `cleanly`, wait for task 0 to finish first: a launcher ends all tasks when one fails."""
         if not self._call:
             return
-        seconds = _PARTING_SECONDS if in_order else 0
+        seconds = _CLOSING_SECONDS if cleanly else 0
         with contextlib.suppress(EvidenceError):
             if self.task:
-                while in_order and "end" not in self.listen():
-                    time.sleep(self.pause)
+                while cleanly and "end" not in self.listen():
+                    time.sleep(self.poll_seconds)
                 self.post(f"bye-{self.task}")
                 self.wait_until(lambda names: "end" not in names, seconds)
                 return
             self._is_over.set()
-            self._heart.join()
+            self._heartbeat.join()
             self.post("end")
             self.wait_until(lambda names: len(self.tasks_gone(names)) == self.size - 1, max(seconds, 2))
             self.discard(sorted(self.names(), key=lambda name: name == "end"))
@@ -86,11 +86,11 @@ class Rendezvous:
         return {name.removeprefix(prefix) for name in self._files.names(self._folder) if name.startswith(prefix)}
 
     def listen(self) -> set[str]:
-        """The names, for a task that waits on the first. Raises once that has been silent for too long."""
+        """Return the names of the posted files. Raise if task 0 has left, or has sent no heartbeat for too long."""
         names = self.names()
-        if (beats := {name for name in names if name.startswith("beat-")}) != self._heard[0]:
-            self._heard = beats, time.monotonic()
-        if "call" not in names or time.monotonic() > self._heard[1] + _SILENCE_SECONDS:
+        if (beats := {name for name in names if name.startswith("beat-")}) != self._last_heard[0]:
+            self._last_heard = beats, time.monotonic()
+        if "call" not in names or time.monotonic() > self._last_heard[1] + _SILENCE_SECONDS:
             raise EvidenceError("task 0, which stores the run and gives the verdict, has gone")
         return names
 
@@ -106,17 +106,17 @@ class Rendezvous:
         while not holds(self.names()):
             if time.monotonic() > deadline:
                 return False
-            time.sleep(self.pause)
+            time.sleep(self.poll_seconds)
         return True
 
-    def _convene(self, own: dict[str, str], seconds: float) -> list[dict[str, str]]:
+    def _gather_tasks(self, own: dict[str, str], seconds: float) -> list[dict[str, str]]:
         self._call = own["mark"]
-        self._heart.start()
+        self._heartbeat.start()
         self.post("call")
         hellos = [f"hello-{task}" for task in range(1, self.size)]
         if not self.wait_until(lambda names: names.issuperset(hellos), seconds):
-            names = self.names()
-            raise self._absent(next((task for task, name in enumerate(hellos, 1) if name not in names), 1), seconds)
+            missing = (task for task, name in enumerate(hellos, 1) if name not in self.names())
+            raise self._absence_error(next(missing, 1), seconds)
         roster = [own, *map(self.read, hellos)]
         self.post("roster", roster)
         for name in self._files.names(self._folder):
@@ -136,21 +136,21 @@ class Rendezvous:
                 with contextlib.suppress(FileNotFoundError):
                     roster: list[dict[str, str]] = self.read("roster")
                     if roster[self.task] == own:
-                        self._heard = (set(), time.monotonic())
+                        self._last_heard = (set(), time.monotonic())
                         return roster
             self._call = ""
-            time.sleep(self.pause)
-        raise self._absent(0, seconds)
+            time.sleep(self.poll_seconds)
+        raise self._absence_error(0, seconds)
 
-    def _absent(self, task: int, seconds: float) -> EvidenceError:
+    def _absence_error(self, task: int, seconds: float) -> EvidenceError:
         return EvidenceError(
             f"task {task} of {self.size} did not join within {seconds:g} s (timeout). Every task must run the same "
             f"command, with a store that all of them share; here it is '{self._files.location}'."
         )
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         count = 0
-        while not self._is_over.wait(_BEAT_SECONDS):
+        while not self._is_over.wait(_HEARTBEAT_SECONDS):
             count += 1
             with contextlib.suppress(StoreError):
                 self.post(f"beat-{count}")

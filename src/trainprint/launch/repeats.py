@@ -1,4 +1,4 @@
-"""Executions of one job, one after another, with as little idle time between them as is sound."""
+"""Runs one job over and over for a soak, with as little idle time between the runs as is safe."""
 
 import sys
 import tempfile
@@ -20,7 +20,7 @@ Repeats = Generator[Execution, None, None]
 
 
 def repeats(first: Execution, of_run: str) -> Repeats:
-    """Each is ready to train, and lasts until the next is asked for. Close the generator to end its processes."""
+    """Yield executions that are ready to train. Asking for the next, or closing the generator, ends the last one."""
     settings, workload = first.settings, first.settings.workload
     # Only our own workloads are known to keep nothing from one training to the next.
     if workload and workload.target.startswith("trainprint.") and settings.engine.name == "single":
@@ -31,13 +31,13 @@ def repeats(first: Execution, of_run: str) -> Repeats:
             finally:
                 resident.end()
     else:
-        # The other tasks of a multi-node job take one order at a time.
+        # The other tasks of a multi-node job run one execution at a time.
         ahead = first.multi_node_job is None
         yield from _in_turn(lambda: first.rerun(of_run, show_output=False), ahead=ahead)
 
 
 def _in_turn(make: Callable[[], Execution], *, ahead: bool) -> Repeats:
-    """With `ahead`, the next one's processes load torch while this one trains."""
+    """Yield one execution after another. With `ahead`, the next one loads torch while this one trains."""
     with ExitStack() as waiting:
         upcoming = None
         while True:
@@ -48,7 +48,7 @@ def _in_turn(make: Callable[[], Execution], *, ahead: bool) -> Repeats:
 
 
 class _Resident:
-    """The launcher of each job in turn. Its process is started anew after any job that it did not finish."""
+    """A launcher that keeps one process for job after job, and restarts it after a job that did not finish."""
 
     is_queued = False
     name = "process"
@@ -57,7 +57,7 @@ class _Resident:
         self._job_dir = JobDir(folder)
         self._process: Launch | None = None
 
-    def take(self, plan: Plan) -> None:
+    def submit(self, plan: Plan) -> None:
         self._job = JobDir(Path(plan.folder))
         self._job_dir.post(NEXT_JOB, plan.folder)
         if self._process is None:
@@ -89,5 +89,5 @@ class _ResidentExecution(Execution):
         self._resident = resident
 
     def _start(self) -> Launcher:
-        self._resident.take(self.plan)
+        self._resident.submit(self.plan)
         return self._resident

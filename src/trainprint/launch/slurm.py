@@ -1,4 +1,4 @@
-"""A job's ranks as the tasks of one Slurm job, submitted with submitit."""
+"""Runs a job's ranks as the tasks of one Slurm job, which submitit submits."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from trainprint.core.job_dir import EXIT, NODELIST, JobDir
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
 from trainprint.launch.processes import Ending, end_processes
-from trainprint.launch.rank_supervisor import keep
+from trainprint.launch.rank_supervisor import supervise
 from trainprint.launch.ranks import LAUNCHER_LOG
 
 _ENDED = {
@@ -35,8 +35,8 @@ _LATE_FILES_SECONDS = 5
 def require_slurm(engine: EngineSettings) -> None:
     if engine.executor == "local" and engine.nodes > 1:
         raise UsageError(f"engine.executor=local runs on this host alone, not on engine.nodes={engine.nodes}")
-    for program in ("sbatch", "srun", "squeue", "scancel") if engine.executor == "slurm" else ():
-        if shutil.which(program) is None:
+    for program in ("sbatch", "srun", "squeue", "scancel"):
+        if engine.executor == "slurm" and shutil.which(program) is None:
             raise UsageError(f"engine=slurm needs {program}, which is not on the PATH. Run it on a login node.")
 
 
@@ -69,10 +69,10 @@ class SlurmJob:
                 announce(f"{self.name} is {self._state.lower()}")
         if self._ended is None or now < self._ended + _LATE_FILES_SECONDS:
             return None
-        unseen = (
-            "" if any(self._folder.glob("rank-*")) else f" (can its nodes see engine.folder, {self._folder.parent}?)"
-        )
-        return Ending("crashed", f"ended as {self._state}{unseen}")
+        error = f"ended as {self._state}"
+        if not any(self._folder.glob("rank-*")):
+            error += f" (can its nodes see engine.folder, {self._folder.parent}?)"
+        return Ending("crashed", error)
 
     def stop(self) -> None:
         if self._is_local:
@@ -88,10 +88,10 @@ class SlurmJob:
             (self._folder / LAUNCHER_LOG).write_bytes(b"".join(path.read_bytes() for path in logs))
 
     def _all_succeeded(self) -> bool:
-        return [left["code"] for left in JobDir(self._folder).by_rank(EXIT).values()] == [0] * self._job.num_tasks
+        return [each["code"] for each in JobDir(self._folder).by_rank(EXIT).values()] == [0] * self._job.num_tasks
 
     def _read_state(self) -> str | None:
-        """None when the controller does not answer. submitit would ask sacct, which needs an accounting database."""
+        """Ask squeue for the state; None if it gives no answer. submitit would use sacct, which needs a database."""
         if self._is_local:
             return self._job.state
         command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={self._job.job_id}"]
@@ -132,7 +132,7 @@ def _executor(settings: Settings, folder: Path) -> submitit.Executor:
 
 
 def _task(folder: Path, local_ranks: int) -> None:
-    place = submitit.JobEnvironment()
-    if place.global_rank == 0 and place.name() == "slurm":
+    task = submitit.JobEnvironment()
+    if task.global_rank == 0 and task.name() == "slurm":
         JobDir(folder).post(NODELIST, os.environ["SLURM_JOB_NODELIST"])
-    keep(folder, place.global_rank, place.local_rank, local_ranks)
+    supervise(folder, task.global_rank, task.local_rank, local_ranks)

@@ -1,4 +1,4 @@
-"""torchrun for this host's ranks, on loopback alone: `python -m trainprint.launch.torchrun FOLDER RANKS`."""
+"""Runs torchrun for this host's ranks, on loopback only: `python -m trainprint.launch.torchrun FOLDER RANKS`."""
 
 import gc
 import socket
@@ -32,5 +32,5 @@ def torchrun(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     folder, ranks = Path(sys.argv[1]), sys.argv[2]
-    keeper = supervisor_command(folder, "torchrun")
-    torchrun([f"--nproc-per-node={ranks}", f"--log-dir={folder / 'torchrun'}", "--no-python", *keeper])
+    supervisor = supervisor_command(folder, "torchrun")
+    torchrun([f"--nproc-per-node={ranks}", f"--log-dir={folder / 'torchrun'}", "--no-python", *supervisor])

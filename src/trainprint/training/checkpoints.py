@@ -1,4 +1,4 @@
-"""Checkpoints from which a training goes on to the same bits.
+"""Saves and loads checkpoints from which a training resumes bit for bit.
 
 A checkpoint is a `torch.save` file followed by its SHA-256. It is only ever loaded with `weights_only`.
 """
@@ -36,7 +36,7 @@ def save_checkpoint(
     engine: dict[str, Any] | None = None,
     ranks: Sequence[dict[str, Any]] = (),
 ) -> None:
-    """`extra` may hold tensors and plain Python values. `ranks` has each one's `rank_state`, if there are several."""
+    """Write a checkpoint. `extra` holds tensors and plain values; `ranks`, the `rank_state` of each of several."""
     state = {
         "format": FORMAT,
         "step": step,
@@ -64,7 +64,7 @@ def model_and_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> d
 
 
 def rank_state(device: torch.device, extra: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """What one of several ranks resumes from. `own` replaces what the checkpoint has for all, and joins `extra`."""
+    """Return one rank's state. A model, optimizer or buffers in `own` replace the shared; the rest joins `extra`."""
     shared: dict[str, Any] = {
         name: own.pop(name) for name in ("model", "optimizer_class", "optimizer", "buffers") if name in own
     }
@@ -82,7 +82,7 @@ def resume(
     engine: dict[str, Any] | None = None,
     rank: int = 0,
 ) -> tuple[int, dict[str, Any]]:
-    """Restores everything, the generators too, and returns the saved `step` and `extra`."""
+    """Restore the training, including its random generators, and return the saved `step` and `extra`."""
     state = _read(path)
     if state.get("engine") != engine:
         there, here = (
@@ -114,7 +114,7 @@ def load_weights(path: Path, model: nn.Module) -> None:
 
 
 def _trailer(file: BinaryIO, length: int) -> bytes:
-    """The trailer for the file's first `length` bytes, after which the file is left."""
+    """Return the checksum trailer for the file's first `length` bytes, and leave the file positioned after them."""
     file.seek(0)
     digest = hashlib.sha256()
     while block := file.read(min(2**20, length - file.tell())):

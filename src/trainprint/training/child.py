@@ -1,4 +1,4 @@
-"""The process that trains a built-in workload: `python -m trainprint.training.child FOLDER [SEAT]`."""
+"""The process that trains a built-in workload: `python -m trainprint.training.child FOLDER [RANK_INFO]`."""
 
 import faulthandler
 import gc
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from trainprint.workloads.base import Workload
 
 _ROLL_CALL_POLL_SECONDS = 0.5
-_BYSTANDER_SECONDS = 5
+_LOST_CONTACT_DELAY_SECONDS = 5
 
 
-def main(folder: Path, rank_info: RankInfo | None, *, is_only: bool = True) -> int:
-    """Without `is_only`, the process may train again afterwards."""
+def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) -> int:
+    """Train the job in `folder`, and return the exit status. With `runs_again`, this process may train another."""
     # The collector would spend a fifth of these imports walking objects that all stay.
     gc.disable()
     import numpy.random  # noqa: F401
@@ -64,7 +64,7 @@ def main(folder: Path, rank_info: RankInfo | None, *, is_only: bool = True) -> i
         hooks = Hooks(recorder)
         trace_operators(recorder, hooks)
         hooks.install()
-        if is_only:
+        if not runs_again:
             gc.freeze()
         gc.enable()
         training.run(recorder, hooks)
@@ -73,9 +73,9 @@ def main(folder: Path, rank_info: RankInfo | None, *, is_only: bool = True) -> i
         parallelism.disconnect()
     except Exception as error:
         if rank_info and is_lost_contact(error):
-            # The rank that went away is the one to name, so its end must be seen first.
+            # The parent must see the rank that really failed exit first, so that it names that rank.
             traceback.print_exc()
-            time.sleep(_BYSTANDER_SECONDS)
+            time.sleep(_LOST_CONTACT_DELAY_SECONDS)
             return LOST_CONTACT
         status, message = _failure(error)
         if recorder and recorder.started:
@@ -117,7 +117,7 @@ def build_workload(settings: "Settings") -> "Workload":
 
 
 def _users_code(settings: "Settings") -> dict[str, Any]:
-    """An edit to a workload of the user's own is a change of platform, whether or not they raised its revision."""
+    """Describe the code of a user's own workload, so that an edit changes the platform even with the same revision."""
     from trainprint.recorder.sources import Sources
 
     assert settings.workload is not None
@@ -135,7 +135,7 @@ def _failure(error: Exception) -> tuple[str, str]:
 
 
 def _answer_roll_call(job_dir: JobDir, parallelism: "Parallelism") -> None:
-    while not job_dir.is_withdrawn():
+    while not job_dir.is_stopped():
         if job_dir.has(ROLL_CALL):
             print("The job hangs. This rank is at:", file=sys.stderr, flush=True)
             traceback.print_stack(sys._current_frames()[threading.main_thread().ident or 0])
@@ -146,7 +146,7 @@ def _answer_roll_call(job_dir: JobDir, parallelism: "Parallelism") -> None:
 
 
 def end_with_parent() -> None:
-    """The parent holds our standard input open, so it ends even if the parent is killed outright."""
+    """Exit when standard input closes. The parent holds it open, so this works even if the parent is killed."""
     while os.read(0, 1):
         pass
     os._exit(1)
@@ -158,5 +158,5 @@ if __name__ == "__main__":
     code = main(Path(sys.argv[1]), RankInfo(**json.loads(sys.argv[2])) if sys.argv[2:] else None)
     sys.stdout.flush()
     sys.stderr.flush()
-    # Tearing torch down takes half a second, and all is on disk.
+    # Skip the half second that tearing torch down takes. Everything is on disk already.
     os._exit(code)

@@ -16,7 +16,7 @@ _VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VI
 
 
 def select_device(setting: str, local_rank: int = 0) -> torch.device:
-    """The device, tried once and made current. With no index in `setting`, each rank takes its own."""
+    """Choose a device, check that it works and make it current. Without an index, a rank takes its local rank's."""
     parts = re.fullmatch(r"([a-z_]+)(?::(\d{1,4}))?", setting)
     if parts is None or (parts[1] == "auto" and parts[2]):
         raise UsageError(f"device={setting} is not a device. Use auto, cpu, cuda or cuda:N.")
@@ -26,7 +26,7 @@ def select_device(setting: str, local_rank: int = 0) -> torch.device:
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or not torch.accelerator.is_available():
         if kind in ("auto", "cuda", accelerator and accelerator.type):
-            _require_no_stranded_card(accelerator)
+            _require_no_unreachable_gpu(accelerator)
         if kind == "auto":
             return torch.device("cpu")
         raise UsageError(f"device={setting}, but torch {torch.__version__} finds no accelerator here. Use device=cpu.")
@@ -44,8 +44,8 @@ def select_device(setting: str, local_rank: int = 0) -> torch.device:
     return device
 
 
-def _require_no_stranded_card(accelerator: torch.device | None) -> None:
-    """A card on the bus that torch cannot reach is a broken node, which a pass on the CPU would hide."""
+def _require_no_unreachable_gpu(accelerator: torch.device | None) -> None:
+    """Raise if a GPU is installed that torch cannot reach. A pass on the CPU would hide that the node is broken."""
     if any(os.environ.get(variable) in ("", "-1") for variable in _VISIBILITY_VARIABLES):
         return
     if cards := _cards_on_bus(accelerator):

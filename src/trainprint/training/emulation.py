@@ -32,7 +32,7 @@ def round_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Products(TorchDispatchMode):
-    """Sees every product, in the backward pass too. It counts the FP8 ones, and emulates the chosen kinds."""
+    """Intercepts every matrix product, forward and backward, to count those in FP8 and emulate the chosen formats."""
 
     def __init__(self, *, tf32: bool = False, half: bool = False, fp8: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -24,7 +24,7 @@ from trainprint.training.parallelism import Parallelism
 
 T = TypeVar("T")
 # The parent judges a hang, and must do so before the waiting ranks give up.
-_PATIENCE_SECONDS = 600
+_EXTRA_TIMEOUT_SECONDS = 600
 _MAX_SECONDS = 10**8
 _PEER_GONE = ("gloo/transport", "Connection closed by peer", "Connection reset by peer")
 
@@ -32,7 +32,7 @@ _PEER_GONE = ("gloo/transport", "Connection closed by peer", "Connection reset b
 class Group(Parallelism):
     def __init__(self, rank_info: RankInfo, settings: Settings, job_dir: JobDir) -> None:
         super().__init__(rank_info, settings.engine.trainers)
-        self.timeout = timedelta(seconds=min(settings.timeout, _MAX_SECONDS) + _PATIENCE_SECONDS)
+        self.timeout = timedelta(seconds=min(settings.timeout, _MAX_SECONDS) + _EXTRA_TIMEOUT_SECONDS)
         self.trainer_group: Any = None
         self._job_dir = job_dir
         self._is_waiting = False
@@ -48,7 +48,7 @@ class Group(Parallelism):
         with self.waiting():
             dist.init_process_group(
                 self.backend(device),
-                store=self._meet(),
+                store=self._open_store(),
                 rank=rank_info.rank,
                 world_size=rank_info.ranks,
                 timeout=self.timeout,
@@ -81,8 +81,8 @@ class Group(Parallelism):
         # A rank that left early would close connections that others still read from.
         self.gather(None, with_servers=True)
 
-    def _meet(self) -> TCPStore:
-        """Rank 0 listens on a port that the system picks, so that two jobs on one host never want the same."""
+    def _open_store(self) -> TCPStore:
+        """Open the group's TCP store. Rank 0 listens on a port that the system picks, so that jobs never collide."""
         if self.rank_info.rank == 0:
             listener, host = self._listen()
             port = listener.getsockname()[1]
@@ -129,7 +129,7 @@ class DataParallel(Group):
         return nn.parallel.DistributedDataParallel(model, init_sync=False)
 
     def progress(self) -> float:
-        """The collectives begun. One that waits has begun one more than the rank that it waits for."""
+        """Count the collectives begun. A waiting rank has begun one more than the rank that it waits for."""
         group: Any = dist.group.WORLD
         return super().progress() or (group._get_sequence_number_for_group() if group else 0)
 

@@ -1,4 +1,4 @@
-"""What the child process of a built-in workload is told. It may be started before this is known, and waits for it."""
+"""The job that a built-in workload's process trains. The process may start first, and then waits for this file."""
 
 import time
 from pathlib import Path
@@ -14,7 +14,7 @@ JOB_FILE, DATA_FILE = "job.json", "data.parquet"
 class Job(Section):
     settings: Settings
     data_hash: str | None = None
-    """Of the prepared data, which lies beside the job's file."""
+    """The hash of the prepared data, which is in DATA_FILE in the same folder."""
 
     def release(self, folder: Path) -> None:
         with atomic_write(folder / JOB_FILE) as draft:
@@ -23,8 +23,8 @@ class Job(Section):
     @classmethod
     def wait_for(cls, folder: Path) -> Self:
         job_dir = JobDir(folder)
-        while not job_dir.is_withdrawn():
+        while not job_dir.is_stopped():
             if job_dir.has(JOB_FILE):
                 return cls.model_validate_json((folder / JOB_FILE).read_text())
             time.sleep(0.01)
-        raise SystemExit("the job was withdrawn")
+        raise SystemExit("the job was stopped before it began")

@@ -29,7 +29,7 @@ from trainprint.workloads.portable import permutation
 
 
 class Training:
-    """Builds everything, and refuses what cannot work, before the first step."""
+    """One rank's training or inference. What cannot work is refused when this is built, before the first step."""
 
     def __init__(
         self, settings: Settings, workload: Workload, prepared: pa.Table | None, parallelism: Parallelism
@@ -65,9 +65,9 @@ class Training:
         self.model = self.precision.prepare(model.to(self.device)).train(self.is_training)
         self.optimizer = parallelism.build_optimizer(workload, self.model) if self.is_training else None
         self.forward = parallelism.wrap(self.model) if self.is_training else self.model
-        # Building drew from the generator, by amounts that are the model library's business.
+        # Seed again: how many random numbers building a model draws depends on the version of its library.
         torch.manual_seed(settings.seed + parallelism.rank_info.rank)
-        self.tally = RunningScores()
+        self.scores = RunningScores()
         self._order: tuple[int, torch.Tensor] | None = None
         self._logit_means: list[float] = []
         self.first_step = self._resume() + 1 if settings.resume else 1
@@ -109,9 +109,9 @@ class Training:
             recorder.summary.metrics |= summarize_times(timed, "device_time")
 
     def _take_step(self, step: int, recorder: Recorder, timer: DeviceTimer) -> float | None:
-        """Returns the device's time."""
+        """Run and record one step. Return its time on the device in milliseconds, or None on a CPU."""
         positions = self.positions(step)
-        # A rank that a last batch has no sample for takes a stand-in, which counts in no score.
+        # The last batch may have no sample for this rank. The rank then runs sample 0, which counts in no score.
         batch = self.samples.take(positions if len(positions) else torch.arange(1))
         recorder.spent_ns = 0
         began = perf_counter_ns()
@@ -125,7 +125,7 @@ class Training:
         recorder.end_step(loss if len(positions) else None, (perf_counter_ns() - began - recorder.spent_ns) / 1e6)
         if len(positions):
             logits, settings = self.workload.logits(output), self.settings
-            self.tally.add(loss, logits, batch.target)
+            self.scores.add(loss, logits, batch.target)
             is_due = is_sample_step(step, settings.warmup, settings.check_frequency)
             if is_due or (step == self.last_step and not self._logit_means):
                 self._logit_means.append(logits[0].float().mean().item())
@@ -135,7 +135,7 @@ class Training:
         return device_time
 
     def positions(self, step: int) -> torch.Tensor:
-        """Of this rank's samples."""
+        """Return the positions in the data set of this rank's samples for a step."""
         epoch, place = divmod(step - 1, self.steps_per_epoch)
         if self._order is None or self._order[0] != epoch:
             count, shuffled = len(self.samples), self.dataset.shuffle and self.is_training
@@ -155,15 +155,15 @@ class Training:
         return output, loss.detach()
 
     def _end_epoch(self, step: int) -> dict[str, Any]:
-        figures = self.tally.scores(self.workload, self.parallelism, "train" if self.is_training else "eval")
+        figures = self.scores.compute(self.workload, self.parallelism, "train" if self.is_training else "eval")
         if step % self.steps_per_epoch == 0:
-            self.tally = RunningScores()
+            self.scores = RunningScores()
         if self.is_training and self.dataset.evaluation is not None:
-            figures |= self._evaluate().scores(self.workload, self.parallelism, "eval")
+            figures |= self._evaluate().compute(self.workload, self.parallelism, "eval")
         return {"epoch": (step - 1) // self.steps_per_epoch + 1, "step": step, **figures}
 
     def _evaluate(self) -> RunningScores:
-        samples, tally = self.dataset.evaluation, RunningScores()
+        samples, scores = self.dataset.evaluation, RunningScores()
         assert samples is not None
         self.model.eval()
         with self.precision.scope(), torch.no_grad(), self.precision.autocast():
@@ -171,15 +171,15 @@ class Training:
                 if len(share := self.parallelism.share(positions)):
                     batch = samples.take(share).to(self.device)
                     output = self.model(**batch.inputs)
-                    tally.add(self.workload.loss(output, batch), self.workload.logits(output), batch.target)
+                    scores.add(self.workload.loss(output, batch), self.workload.logits(output), batch.target)
         self.model.train()
-        return tally
+        return scores
 
     def _save_if_due(self, step: int) -> None:
         folder, every = self.settings.checkpoint.dir, self.settings.checkpoint.every
         if not (folder and self.optimizer and (step == self.last_step or (every and step % every == 0))):
             return
-        extra, engine, ranks = {"tally": vars(self.tally)}, self._engine(), []
+        extra, engine, ranks = {"tally": vars(self.scores)}, self._engine(), []
         if engine:
             own = checkpoints.rank_state(self.device, extra, self.parallelism.own_state(self.model, self.optimizer))
             ranks = self.parallelism.gather(own, with_servers=True)
@@ -208,11 +208,11 @@ class Training:
             engine=self._engine(),
             rank=self.parallelism.rank_info.rank,
         )
-        self.tally = RunningScores(**extra["tally"])
+        self.scores = RunningScores(**extra["tally"])
         self.parallelism.restore(extra)
         return step
 
     def _engine(self) -> dict[str, Any] | None:
-        """What a resumed training must share with the saved one. None for one rank."""
+        """Return the engine settings that a resumed training must share with the saved one, or None for one rank."""
         engine = self.settings.engine
         return engine.identity() | {"ranks": engine.ranks} if engine.ranks > 1 else None

@@ -20,7 +20,7 @@ _SMALL_BATCH_ELEMENTS = 2**14
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes for one process in fp32. A floor: workspaces and short-lived tensors are left out."""
+    """A lower bound on the bytes that one process needs in fp32. It leaves out workspaces and temporary tensors."""
 
     parameters: int
     weights: int
@@ -37,7 +37,7 @@ class Estimate:
 def require_fit(
     workload: Workload, dataset: Dataset, *, device: torch.device, batch_size: int, training: bool, processes: int
 ) -> None:
-    """`batch_size` is that of one process, and `processes` counts those on this node."""
+    """Raise if the training cannot fit. `batch_size` is per process, and `processes` counts those on this node."""
     need = estimate(workload, dataset, batch_size=batch_size, training=training)
     # A model is built on the host, also where it then moves to an accelerator.
     on_host = need.total if device.type == "cpu" else need.weights
@@ -79,7 +79,7 @@ def estimate(workload: Workload, dataset: Dataset, *, batch_size: int, training:
 
 
 def host_memory() -> int:
-    """The machine's memory, or the tightest limit on this process's control groups."""
+    """Return the machine's memory, or the tightest limit on this process's control groups."""
     limits = [psutil.virtual_memory().total]
     for entry in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
         _, controllers, group = entry.split(":", 2)
@@ -96,7 +96,7 @@ def host_memory() -> int:
 
 
 def _activation_bytes(model: nn.Module, inputs: dict[str, torch.Tensor], training: bool) -> int:
-    """What the backward pass keeps; in inference, the largest such tensor."""
+    """Return the bytes that are saved for the backward pass or, in inference, those of the largest such tensor."""
     weights = {parameter.untyped_storage() for parameter in model.parameters()}
     kept: set[torch.UntypedStorage] = set()
 

@@ -1,4 +1,4 @@
-"""How an engine plugs into the training loop. This base is one process on its own."""
+"""The hooks through which an engine takes part in the training loop. The base class is a single process."""
 
 import socket
 from typing import Any, TypeVar
@@ -16,47 +16,47 @@ T = TypeVar("T")
 
 class Parallelism:
     is_server = False
-    """This rank takes no batches: `after_optimizer_step` is the whole of its step."""
+    """Whether this rank is a parameter server. It takes no batches: `after_optimizer_step` is the whole of its step."""
     needs_warmup_backward = False
-    """The first backward pass settles how later ones are reduced, so a resumed training must make one beforehand."""
+    """Whether a resumed training must first run a backward pass, because the first decides how later ones reduce."""
 
     def __init__(self, rank_info: RankInfo | None = None, trainers: int = 1) -> None:
         self.rank_info = rank_info or RankInfo(0, 1, 0, 1, socket.gethostname())
         self.trainers = trainers
-        """The ranks that share a batch."""
+        """The number of ranks that share a batch."""
 
     def connect(self, device_setting: str) -> torch.device:
-        """Takes this rank's device, and joins the other ranks."""
+        """Select this rank's device, connect to the other ranks, and return the device."""
         return select_device(device_setting)
 
     def build_optimizer(self, workload: Workload, model: nn.Module) -> torch.optim.Optimizer:
         return workload.build_optimizer(model)
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """What training steps call in the model's place."""
+        """Return the module that training steps call in place of the model."""
         return model
 
     def share(self, positions: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a global batch. It is empty where a last batch has too few samples."""
+        """Return this rank's part of a global batch. It is empty where a last batch has too few samples."""
         return positions.tensor_split(self.trainers)[self.rank_info.rank]
 
     def after_optimizer_step(self, step: int, recorder: Recorder) -> None:
-        """After the optimizer's step, while the gradients are still there."""
+        """Runs right after the optimizer's step, before the gradients are cleared."""
 
     def gather(self, value: T, *, with_servers: bool = False) -> list[T]:
-        """Every trainer's value, by rank."""
+        """Return every trainer's value, in the order of their ranks."""
         return [value]
 
     def own_state(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        """What a checkpoint must hold for this rank, beyond the first rank's model and optimizer."""
+        """Return what a checkpoint must hold for this rank, beyond rank 0's model and optimizer."""
         return {"buffers": dict(model.named_buffers())} if self.rank_info.rank else {}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Takes back what `own_state` gave, beyond the `model`, `buffers` and `optimizer`, which are loaded already."""
+        """Restore what `own_state` returned. Its `model`, `buffers` and `optimizer` are loaded already."""
 
     def progress(self) -> float:
-        """Asked from another thread when the job hangs. A rank that waits for another has more of it."""
+        """Return how far this rank has come, for finding a hung one. Another thread calls this when the job hangs."""
         return 0
 
     def disconnect(self) -> None:
-        """After the last step."""
+        """Runs after the last step."""

@@ -37,13 +37,13 @@ class _Role(Group):
 
 
 class OnServers(Optimizer):
-    """A worker's optimizer, where the real one is on the servers."""
+    """A placeholder for a worker's optimizer, when the real one is on the servers."""
 
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
         super().__init__(parameters, {})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """The exchange that follows does the work."""
+        """Do nothing. The exchange with the servers that follows updates the weights."""
 
 
 class Worker(_Role):
@@ -60,8 +60,8 @@ class Worker(_Role):
 
     @torch.no_grad()
     def after_optimizer_step(self, step: int, recorder: Recorder) -> None:
-        for name, parameter in self._named.items() if self.strategy != "geo" else ():
-            if (gradient := parameter.grad) is not None:
+        for name, parameter in self._named.items():
+            if self.strategy != "geo" and (gradient := parameter.grad) is not None:
                 total = self._kept[name] + gradient if name in self._kept else gradient
                 # Repeated rows are summed now, as a checkpoint has them, or a resumed run would sum in another order.
                 self._kept[name] = total.coalesce() if total.is_sparse else total
@@ -77,8 +77,9 @@ class Worker(_Role):
                 _, pulled = shards.receive(shard, server)
             for (name, parameter), tensor in zip(shard, pulled, strict=True):
                 assert tensor is not None
-                for copy in (parameter, self._kept[name]) if self.strategy == "geo" else (parameter,):
-                    _overwrite(copy, tensor.to(copy.device))
+                _overwrite(parameter, tensor)
+                if self.strategy == "geo":
+                    _overwrite(self._kept[name], tensor)
 
     def own_state(self, model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
         kept = {name: (each.values() if each.is_sparse else each, _rows_of(each)) for name, each in self._kept.items()}
@@ -191,6 +192,7 @@ def _rows_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    source = source.to(target.device)
     if source.is_sparse:
         target.index_copy_(0, source.indices()[0], source.values())
     else:

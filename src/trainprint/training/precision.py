@@ -25,20 +25,20 @@ class Precision:
         self._products = Products(tf32="tf32" in emulated, half=half, fp8="fp8" in emulated)
 
     def prepare(self, model: nn.Module) -> nn.Module:
-        """The model to train, with the same parameters under the same names."""
+        """Return the model to train. It has the same parameters under the same names."""
         return model
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Goes round the forward pass and the loss."""
+        """Return the context for the forward pass and the loss."""
         dtype = _AUTOCAST_TYPES[self.name]
         return nullcontext() if dtype is None else torch.autocast(self._device.type, dtype)
 
     def scope(self) -> AbstractContextManager[Any]:
-        """Goes round a whole step, in training and in evaluation."""
+        """Return the context for a whole step, in training and in evaluation."""
         return self._products.active() if self._emulated else nullcontext()
 
     def verify(self) -> None:
-        """After the first step, raises `EvidenceError` if it did not run in this precision."""
+        """Runs after the first step, and raises `EvidenceError` if that did not use this precision."""
 
     def platform(self) -> dict[str, str]:
         return {"precision_path": f"emulated {' and '.join(self._emulated)}" if self._emulated else "native"}
@@ -82,7 +82,7 @@ class Fp8Precision(Precision):
 
 
 def build_precision(name: str, device: torch.device, *, emulate: bool = False) -> Precision:
-    """Also sets the process's TF32 flags. `emulate` takes the path of hardware without the format, on any hardware."""
+    """Build a precision, and set torch's TF32 flags for it. `emulate` forces the emulation on any hardware."""
     if name not in _AUTOCAST_TYPES:
         raise UsageError(f"Unknown precision '{name}'. The known ones are {', '.join(_AUTOCAST_TYPES)}.")
     formats = {"fp32": [], "fp8": ["fp8", "bf16"]}.get(name, [name])

@@ -16,7 +16,7 @@ POLL_SECONDS = 0.002
 
 
 def serve(job_dir: JobDir) -> int:
-    """Ends with the first training that fails, since that may have left the device in any state."""
+    """Train jobs as they are posted. Stop at the first that fails, since it may have left the device in any state."""
     is_first = True
     while True:
         while not job_dir.has(NEXT_JOB):
@@ -26,7 +26,7 @@ def serve(job_dir: JobDir) -> int:
         with (folder / "rank-0.log").open("ab") as log:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(log.fileno(), stream.fileno())
-        if code := child.main(folder, None, is_only=False):
+        if code := child.main(folder, None, runs_again=True):
             return code
         JobDir(folder).post(TRAINED)
         # The model must be gone before the next is built. With the libraries frozen, looking for it is quick.

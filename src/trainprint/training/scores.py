@@ -19,12 +19,12 @@ class RunningScores:
         self.logits.append(logits.detach().to("cpu", torch.float32, copy=True))
         self.targets.append(target.cpu())
 
-    def scores(self, workload: Workload, parallelism: Parallelism, prefix: str) -> dict[str, float]:
-        """Over all ranks, each sample counted once."""
-        tallies = parallelism.gather(self)
-        targets = [target for tally in tallies for target in tally.targets]
-        losses = [loss for tally in tallies for loss in tally.losses]
+    def compute(self, workload: Workload, parallelism: Parallelism, prefix: str) -> dict[str, float]:
+        """Return the loss and the workload's scores over all ranks, counting each sample once."""
+        ranks = parallelism.gather(self)
+        targets = [target for rank in ranks for target in rank.targets]
+        losses = [loss for rank in ranks for loss in rank.losses]
         total = sum(loss * len(target) for loss, target in zip(losses, targets, strict=True))
-        quality = workload.score(torch.cat([part for tally in tallies for part in tally.logits]), torch.cat(targets))
+        quality = workload.score(torch.cat([part for rank in ranks for part in rank.logits]), torch.cat(targets))
         figures = {"loss": total / sum(map(len, targets)), **quality}
         return {f"{prefix}_{name}": value for name, value in figures.items()}

@@ -15,7 +15,7 @@ _HEADER, _ROWS, _VALUES = 1, 2, 3
 
 
 def split_parameters(model: nn.Module, servers: int) -> list[Shard]:
-    """Whole tensors, the largest first, each to the server that holds least. A shard keeps the model's order."""
+    """Give each tensor, largest first, to the server that holds the least. Each shard keeps the model's order."""
     named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
     if len(named) < servers:
         raise UsageError(f"engine.servers={servers}, but the model has only {len(named)} tensors to share out")
@@ -27,7 +27,7 @@ def split_parameters(model: nn.Module, servers: int) -> list[Shard]:
 
 
 def as_rows(rows: torch.Tensor, values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """`rows` must be sorted and distinct."""
+    """Build a sparse tensor that has `values` in `rows`, which must be sorted and distinct."""
     return torch.sparse_coo_tensor(rows[None], values, like.shape, is_coalesced=True, check_invariants=True)
 
 
@@ -51,7 +51,7 @@ def send(tensors: Tensors, peer: int) -> None:
 
 
 def receive(shard: Shard, peer: int | None) -> tuple[int, Tensors]:
-    """With no `peer`, from whichever sends first. Returns the sender too."""
+    """Receive a shard from `peer`, or from whichever rank sends first. Return the sender and the tensors."""
     header = torch.zeros(len(shard), dtype=torch.int64)
     peer = dist.recv(header, peer, tag=_HEADER)
     counts, likes = header.tolist(), [parameter for _, parameter in shard]
