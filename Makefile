@@ -7,9 +7,9 @@ BIN := .venv/bin
 run: setup
 	$(BIN)/trainprint run baseline.missing=create $(ARGS)
 
-# By file, so that the tests of a file share its servers and baselines.
+# By file, so that the tests of a file share its servers and baselines. conftest.py puts the longest files first.
 test: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -18,6 +18,8 @@ from trainprint.core.plan import NUMERIC_VARIABLES
 
 FORK_FOLDER = "TRAINPRINT_TEST_FORK_FOLDER"
 USERS_GPUS = "TRAINPRINT_TEST_GPUS"
+# test_explain leads because it has a test that runs alone, which later would wait for a long one to end.
+LONGEST_FILES = "explain manual live orchestrator first_release concurrency scripts run joining launchers"
 
 switch_off_telemetry()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -37,6 +39,12 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder))
         routing.prepare(folder, NUMERIC_VARIABLES)
     routing.install(os.environ[FORK_FOLDER])
+
+
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that both of xdist's workers finish at about the same time."""
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST_FILES.split())}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -89,6 +97,13 @@ def _cores(request, shared_folder):
 @pytest.fixture
 def cli(tmp_path) -> Cli:
     return Cli(tmp_path / "store")
+
+
+@pytest.fixture
+def forked_audit(monkeypatch):
+    """Set the hash seed and thread count. An audit imposes neither, so its trainings would all start for real."""
+    for name, value in routing.TRAINING_VARIABLES.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

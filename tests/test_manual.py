@@ -27,7 +27,7 @@ def shell_lines(page):
 
 
 @pytest.mark.parametrize("name", RUNNABLE)
-def test_the_examples_run(name, tmp_path, monkeypatch, capsys):
+def test_the_examples_run(name, tmp_path, monkeypatch, capsys, forked_audit):
     if "ATEN_CPU" in "".join(shell_lines(ROOT / name)) and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("there is one instruction set here")
     monkeypatch.chdir(tmp_path)

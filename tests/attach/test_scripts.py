@@ -6,6 +6,7 @@ import textwrap
 import pandas as pd
 import pytest
 
+from tests.forking.routing import TRAINING_VARIABLES
 from tests.scripts import kinds
 from tests.support import ROOT, Cli, is_alive
 from trainprint.store.store import Store
@@ -22,6 +23,7 @@ def trace_of(cli, run_id, rank=0):
     return pd.read_parquet(cli.store / "traces" / f"{Store(cli.store).run(run_id).ranks[rank].trace}.parquet")
 
 
+@pytest.mark.real_start
 def test_every_kind_of_training_repeats_and_keeps_its_bits(cli):
     command = [sys.executable, SCRIPTS / "kinds.py"]
     bare = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -43,7 +45,7 @@ def test_every_kind_of_training_repeats_and_keeps_its_bits(cli):
 def test_ranks_under_torchrun_keep_their_bits_and_a_fault_is_blamed_on_its_rank(cli):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", SCRIPTS / "ranks.py"]
-    bare = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    bare = subprocess.check_output(command, env=os.environ | TRAINING_VARIABLES, text=True)
     clean = cli("record", "orchestrator=none", "--", *command)
     assert (clean.code, clean.json["last_step"]) == (0, 4), clean.err
     assert results(clean.err) == results(bare) != []
@@ -90,14 +92,16 @@ def project(tmp_path_factory):
     )
     cli = Cli(folder / "store")
 
-    def run(*words):
+    def run(*words, **variables):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
-            patch.setenv("PYTHONPATH", str(folder / "site"))
+            for name, value in (variables or {"CHAINED": "not tested"}).items():
+                patch.setenv(name, value)
             script = ("--", sys.executable, "-B", "-m", "train", "{run_dir}")
             return cli(*words, "orchestrator=none", "steps=3", "name=mine", *script)
 
-    first = run("run")
+    # Only this run has the user's sitecustomize, which needs a real start.
+    first = run("run", PYTHONPATH=str(folder / "site"))
     assert (first.json["verdict"], "a second time" in first.err) == ("baselined", True), first.out
     return folder, cli, run
 

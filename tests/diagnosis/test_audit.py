@@ -4,11 +4,12 @@ import pytest
 
 from tests.support import ROOT, SMALL
 
+pytestmark = pytest.mark.usefixtures("forked_audit")
 BUGS = ("--", sys.executable, ROOT / "tests" / "scripts" / "bugs.py")
 
 
 def test_labels_numbered_from_a_set_need_the_hash_seed(cli, monkeypatch):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    monkeypatch.delenv("PYTHONHASHSEED")
     result = cli("audit", "--runs", "2", *BUGS, "set")
     assert (result.code, result.json["reproducible"], result.json["remedies"]) == (1, False, ["hash_seed"])
     assert [result.json["divergence"][name] for name in ("step", "kind", "tensor")] == [1, "input", "target"]

@@ -14,7 +14,7 @@ SCRIPT = ROOT / "tests" / "scripts" / "bugs.py"
 
 
 @pytest.mark.alone
-def test_a_racing_indexing_backward_is_named_and_cured(cli, tmp_path):
+def test_a_racing_indexing_backward_is_named_and_cured(cli, tmp_path, forked_audit):
     audit = cli("audit", "threads=2", "--runs", "3", "--", sys.executable, SCRIPT, "race").json
     assert (audit["reproducible"], audit["remedies"]) == (False, ["deterministic_algorithms"])
     assert (audit["divergence"]["kind"], audit["divergence"]["tensor"]) == ("gradient", "param.4")

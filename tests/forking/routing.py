@@ -25,11 +25,13 @@ TRAINING_VARIABLES = {
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
+_TWO_THREADS = {name: "2" if name.endswith("_THREADS") else value for name, value in TRAINING_VARIABLES.items()}
 _TORCH = ["numpy.random", "torch", "torch._dynamo"]
 # Each server's modules and variables. A run's platform lists the packages that were imported, so a server for trainings
 # loads no package that a real start would not.
 SERVERS = {
     "script": (_TORCH, TRAINING_VARIABLES),
+    "two-threads": (_TORCH, _TWO_THREADS),
     "workload": ([*_TORCH, "trainprint.training.loop", "trainprint.store.parquet"], TRAINING_VARIABLES),
     # Prefect itself is left out, since it reads its settings at import.
     "command": (["great_expectations", "hydra", "httpx", "matplotlib.figure", "pyarrow.parquet"], {}),
@@ -108,7 +110,7 @@ def _choose_server(words, environment, cwd, setup):
     elif kind == "-m" and target in _SERVER_OF_MODULE:
         server = _SERVER_OF_MODULE[target]
     elif re.search(r"\b(import|from) (\w+, )*torch\b", _read_source(kind, target, cwd)):
-        server = "script"
+        server = "two-threads" if environment.get("OMP_NUM_THREADS") == "2" else "script"
     else:
         return None
     servers_own = setup["environment"] | SERVERS[server][1]

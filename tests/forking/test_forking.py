@@ -36,7 +36,7 @@ def test_a_forked_run_has_the_bits_and_platform_of_a_real_one(cli, monkeypatch, 
 )
 def test_a_variable_that_is_read_at_import_gets_a_real_start(name):
     assert python(IS_FORKED, UNRELATED="2").stdout == "True\n"
-    assert python(IS_FORKED, **{name: "2"}).stdout == "False\n"
+    assert python(IS_FORKED, **{name: "3"}).stdout == "False\n"
 
 
 @pytest.mark.real_start

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from contextlib import closing, contextmanager
 from itertools import count
 
@@ -115,9 +114,8 @@ def test_an_interrupted_soak_says_and_stores_what_it_saw(baselined, machine, cap
     assert (check.verdict, check.soak["runs"]) == ("inconclusive", 3)
 
 
-def test_a_clean_soak_of_a_script_passes_with_a_bound(cli, tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    result = cli("run", "orchestrator=none", "duration=0.01s", "--", sys.executable, tmp_path / "train.py")
+def test_a_clean_soak_of_a_script_passes_with_a_bound(cli, script):
+    result = cli("run", "orchestrator=none", "duration=0.01s", *script(SCRIPT))
     assert (result.code, result.json["verdict"], result.json["soak"]["kept"]) == (0, "baselined", [])
     assert result.json["soak"]["per_run"] == {"rate": 0, "low": 0, "high": pytest.approx(1 - math.sqrt(0.05))}
     assert "faults are under 0.78 a run" in result.json["reason"]
