@@ -97,6 +97,9 @@ class Recording:
         recorder = self._recorder
         if recorder is None or recorder.closed:
             raise UsageError("step() belongs inside 'with trainprint.record(...) as recorder:'")
+        if not self._hooks.active:
+            self._hooks.notice_training_in_fork()
+            return
         for model in recorder.models.known:
             recorder.use_model(model)
         recorder.end_step(loss)
@@ -131,6 +134,9 @@ class Recording:
             elif recorder.summary.last_step < self._plan.first_step:
                 recorder.close("incomplete", "step() was never called")
             else:
+                for model in recorder.models.known:
+                    model.trained = True
+                recorder.add_final_state(recorder.models.known)
                 recorder.close("complete")
             self._store.add_run(ingest_run(self._store, Path(self._folder.name), self._draft(), warmup=1))
 

@@ -153,7 +153,7 @@ def test_a_script_that_breaks_off_is_inconclusive_with_its_output(cli, monkeypat
 def test_a_script_that_takes_no_step_is_inconclusive(cli):
     result = cli("run", "orchestrator=none", "--", sys.executable, "-c", "print('[bold]hello')")
     assert (result.code, result.json["verdict"]) == (3, "inconclusive")
-    assert "no optimizer step" in result.json["reason"]
+    assert "no training step" in result.json["reason"]
     assert "[bold]hello" in result.err
     assert cli("audit", "--", sys.executable, "-c", "pass").code == 3
 

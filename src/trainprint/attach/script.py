@@ -7,8 +7,8 @@ import sys
 
 import torch
 
+from trainprint.attach.script_hooks import ScriptHooks
 from trainprint.core.plan import Plan
-from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.operators import trace_operators
 from trainprint.recorder.platform import PlatformReader
 from trainprint.recorder.recorder import Recorder
@@ -21,7 +21,7 @@ class ScriptRecording:
         self._plan = plan
         platform = PlatformReader(lambda: {"threads_in_use": torch.get_num_threads()}, sources)
         self._recorder = Recorder(plan, Spool(plan.folder), platform)
-        self._hooks = Hooks(self._recorder, self._after_step)
+        self._hooks = ScriptHooks(self._recorder, self._after_step)
         if "TORCHELASTIC_RUN_ID" in os.environ:
             self._recorder.summary.local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
 
@@ -51,4 +51,5 @@ class ScriptRecording:
         if error := getattr(sys, "last_value", None):
             self._recorder.close("crashed", f"the script raised {type(error).__name__}: {error}"[:2000])
         else:
+            self._hooks.finish()
             self._recorder.close("complete")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainprint.comparison.evaluations import without_lone_evaluations
 from trainprint.comparison.trace import Trace
 from trainprint.store.traces import TRACE_SCHEMA
 
@@ -26,6 +27,8 @@ class StepPair:
     actual: pa.Table
     left: np.ndarray
     right: np.ndarray
+    has_lone_evaluation: bool = False
+    """An evaluation that only one run made was left out."""
 
     @cached_property
     def differs(self) -> np.ndarray:
@@ -71,7 +74,7 @@ def step_pairs(expected: Trace, actual: Trace, rank: int) -> Iterator[StepPair]:
     has_partial_step = same_end or all(run.last_step > last or not run.complete for run in (one, other))
     end = last + 1 if has_partial_step else last
     common_kinds = pa.array(sorted(one.workload.kinds & other.workload.kinds), pa.string())
-    for step, left, right in _merged(expected.steps(rank), actual.steps(rank)):
+    for step, left, right in merge_steps(expected.steps(rank), actual.steps(rank)):
         if step > end:
             return
         if step < first:
@@ -80,14 +83,28 @@ def step_pairs(expected: Trace, actual: Trace, rank: int) -> Iterator[StepPair]:
             left, right = (table.filter(pc.is_in(table["kind"], common_kinds)) for table in (left, right))
         same_start = step == first and one.first_step == other.first_step
         whole = same_start or all(run.first_step <= step and step % run.workload.every == 0 for run in (one, other))
+        row_count = len(left) + len(right)
+        if one.workload.is_script and other.workload.is_script and len(left) != len(right) and first < step <= last:
+            left, right = without_lone_evaluations(left, right)
         pair = _align(step, left, right, keep_unmatched=whole and (step < last or same_end))
         if len(pair.left):
-            yield pair
+            yield replace(pair, has_lone_evaluation=len(left) + len(right) < row_count)
 
 
-def _merged(
+def final_pair(expected: Trace, actual: Trace, rank: int) -> StepPair | None:
+    """Line up the models that both runs held as they ended, if both kept them and ended at the same step."""
+    one, other = expected.run, actual.run
+    if one.last_step != other.last_step or (left := expected.final_state(rank)) is None:
+        return None
+    if (right := actual.final_state(rank)) is None:
+        return None
+    return _align(other.last_step, left, right, keep_unmatched=False)
+
+
+def merge_steps(
     left: Iterator[tuple[int, pa.Table]], right: Iterator[tuple[int, pa.Table]]
 ) -> Iterator[tuple[int, pa.Table, pa.Table]]:
+    """Yield each step that either side has, with an empty table for a side that lacks it."""
     heads = [next(left, None), next(right, None)]
     while any(heads):
         step = min(head[0] for head in heads if head)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -60,6 +60,18 @@ def first_difference(pair: StepPair, expected: Trace, actual: Trace, rank: int) 
     origin, explanation = cause or _cause_in_arithmetic(divergence, pair, expected.run, actual.run)
     return FirstDifference(
         divergence, origin, explanation, (pair.step, phase, position), classify_flip(row_digest(row), location)
+    )
+
+
+def final_difference(pair: StepPair, expected: Trace, actual: Trace, rank: int) -> FirstDifference:
+    """Describe a difference in the state at the end. What changed that state was not recorded, and may be anything."""
+    found = first_difference(pair, expected, actual, rank)
+    explanation = (
+        f"every training step agrees, but '{found.divergence.tensor}' differs when the training ends. It changed after "
+        "the last step, or belongs to a model that no optimizer trains, such as an EMA copy"
+    )
+    return replace(
+        found, origin="unrecorded", explanation=explanation, moment=(pair.step + 1, math.inf, found.moment[2])
     )
 
 

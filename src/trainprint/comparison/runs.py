@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from trainprint.comparison.alignment import StepPair, step_pairs
-from trainprint.comparison.first_difference import FirstDifference, Origin, first_difference
+from trainprint.comparison.alignment import StepPair, final_pair, step_pairs
+from trainprint.comparison.first_difference import FirstDifference, Origin, final_difference, first_difference
 from trainprint.comparison.trace import Trace
 from trainprint.core.places import Divergence, Flip
 from trainprint.core.platform import Changes
@@ -68,6 +69,9 @@ class _RankComparison:
     inputs_equal: bool = True
     size: float | None = None
     spread: list[Spread] = field(default_factory=list)
+    lone_evaluations: list[int] = field(default_factory=list)
+    lone_tensors: set[str] = field(default_factory=set)
+    """Those in the final state of only one of the runs."""
 
 
 def compare(a: str, b: str, *, store: str | os.PathLike[str] | None = None) -> Comparison:
@@ -93,10 +97,11 @@ def compare_runs(expected: Trace, actual: Trace) -> Comparison:
     notes = list(dict.fromkeys([*one.notes, *other.notes]))
     if nonfinite:
         notes.append("There is NaN or infinity in the loss or the weights.")
-    unequal = Comparison(False, "", changes, nonfinite=nonfinite, notes=notes)
 
     numbers = sorted({rank.rank for rank in one.ranks} & {rank.rank for rank in other.ranks})
     ranks = [_compare_rank(expected, actual, number) for number in numbers]
+    left_out = _left_out(ranks, one, other)
+    unequal = Comparison(False, "", changes, nonfinite=nonfinite, notes=[*notes, *left_out], left_out=left_out)
     if any(rank.first for rank in ranks):
         return _with_difference(unequal, ranks, other)
     if shortfall := _shortfall(one, other):
@@ -107,6 +112,22 @@ def compare_runs(expected: Trace, actual: Trace) -> Comparison:
         return replace(unequal, equal=True, reason="Every digest is equal.")
     steps = f"from step {max(one.first_step, other.first_step)} to {one.last_step}"
     return replace(unequal, equal=True, reason=f"Every digest that both recorded is equal, {steps}.")
+
+
+def _left_out(ranks: list[_RankComparison], one: Run, other: Run) -> list[str]:
+    notes = []
+    if steps := sorted({step for rank in ranks for step in rank.lone_evaluations}):
+        where = f"step {steps[0]}" if len(steps) == 1 else f"{len(steps):,} steps, from step {steps[0]} on"
+        notes.append(f"Only one of the runs made an evaluation at {where}. That was not compared.")
+    if lone := sorted({name for rank in ranks for name in rank.lone_tensors}):
+        notes.append(f"Only one of the runs ended with '{lone[0]}', so {len(lone):,} tensors were not compared.")
+    older = next((run for run in (one, other) if run.context is None), None)
+    if older and any(rank.final_state for rank in (*one.ranks, *other.ranks)):
+        notes.append(
+            f"The state after the last step, such as an EMA copy, was not compared: run {older.run} is from a release "
+            "that did not keep it. To cover it, make a new run the baseline."
+        )
+    return notes
 
 
 def _with_difference(comparison: Comparison, ranks: list[_RankComparison], actual: Run) -> Comparison:
@@ -143,6 +164,18 @@ def _shortfall(one: Run, other: Run) -> str | None:
 
 
 def _compare_rank(expected: Trace, actual: Trace, rank: int) -> _RankComparison:
+    result = _compare_steps(expected, actual, rank)
+    is_same_end = expected.run.rank(rank).final_state == actual.run.rank(rank).final_state
+    if is_same_end or (pair := final_pair(expected, actual, rank)) is None:
+        return result
+    result.lone_tensors = set(pair.expected["tensor"].to_pylist()) ^ set(pair.actual["tensor"].to_pylist())
+    if pair.differs.any():
+        result.first = result.first or final_difference(pair, expected, actual, rank)
+        result.size = max(_norm_difference(pair, pair.labels("kind")) or 0, result.size or 0)
+    return result
+
+
+def _compare_steps(expected: Trace, actual: Trace, rank: int) -> _RankComparison:
     first_step, last_step = max(expected.run.first_step, actual.run.first_step), actual.run.last_step
     if expected.run.rank(rank).fingerprint == actual.run.rank(rank).fingerprint:
         return _RankComparison(compared_steps=last_step - first_step + 1)
@@ -151,6 +184,8 @@ def _compare_rank(expected: Trace, actual: Trace, rank: int) -> _RankComparison:
     for pair in step_pairs(expected, actual, rank):
         if pair.step >= first_step:
             result.compared_steps += 1
+        if pair.has_lone_evaluation:
+            result.lone_evaluations.append(pair.step)
         if result.first is None:
             if pair.expected.equals(pair.actual) or not pair.differs.any():
                 continue
@@ -158,7 +193,7 @@ def _compare_rank(expected: Trace, actual: Trace, rank: int) -> _RankComparison:
         kinds = pair.labels("kind")
         if pair.differs[(kinds == "input") | (pair.step < first_step)].any():
             result.inputs_equal = False
-        loss_size, norm_size = _loss_difference(expected.run, actual.run, pair.step), _norm_difference(pair, kinds)
+        loss_size, norm_size = _loss_difference(expected.run, actual.run, pair), _norm_difference(pair, kinds)
         size = max((each for each in (loss_size, norm_size) if each is not None), default=None)
         if size is not None:
             result.size = max(size, result.size or 0)
@@ -168,11 +203,17 @@ def _compare_rank(expected: Trace, actual: Trace, rank: int) -> _RankComparison:
     return result
 
 
-def _loss_difference(expected: Run, actual: Run, step: int) -> float | None:
-    if not all(run.first_step <= step <= run.last_step for run in (expected, actual)):
-        return None
-    left, right = (run.losses[step - run.first_step] for run in (expected, actual))
+def _loss_difference(expected: Run, actual: Run, pair: StepPair) -> float | None:
+    left, right = _step_loss(expected, pair.step, pair.expected), _step_loss(actual, pair.step, pair.actual)
     return None if left is None or right is None else _largest_relative(np.array([left]), np.array([right]))
+
+
+def _step_loss(run: Run, step: int, rows: pa.Table) -> float | None:
+    loss = run.losses[step - run.first_step] if run.first_step <= step <= run.last_step else None
+    if loss is None or run.context or not (run.settings or {}).get("script"):
+        return loss
+    # The first release kept the mean of a script's losses in a step, and not their sum.
+    return loss * max(1, int(rows["kind"].to_pylist().count("loss")))
 
 
 def _norm_difference(pair: StepPair, kinds: np.ndarray) -> float | None:

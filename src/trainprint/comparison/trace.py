@@ -15,6 +15,9 @@ class Trace(Protocol):
     def steps(self, rank: int) -> Iterator[tuple[int, pa.Table]]:
         """Yield each recorded step with its rows, in execution order."""
 
+    def final_state(self, rank: int) -> pa.Table | None:
+        """Return the rows of every model's weights and buffers as the process ended, if they were kept."""
+
     def generator_states(self, rank: int) -> pa.Table:
         """Return a row for each random generator at each recorded step."""
 

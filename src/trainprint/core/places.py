@@ -42,6 +42,12 @@ class Rank:
     device: Device | None = None
     """It is set only where the run has several ranks."""
     role: Literal["server"] | None = None
+    final_state: str | None = None
+    """The trace of every model's weights as the process ended. Only a user's own training loop has one."""
+
+    @property
+    def traces(self) -> list[str]:
+        return [self.trace, self.final_state] if self.final_state else [self.trace]
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:

@@ -23,6 +23,9 @@ class MemoryTrace:
     def steps(self, rank: int) -> Iterator[tuple[int, pa.Table]]:
         return split_by_step(self.rows)
 
+    def final_state(self, rank: int) -> pa.Table | None:
+        return None
+
     def generator_states(self, rank: int) -> pa.Table:
         return pa.concat_tables([RNG_SCHEMA.empty_table(), *self.generators])
 

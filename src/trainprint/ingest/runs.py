@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from trainprint.comparison.replicas import find_split
+from trainprint.comparison.replicas import find_split, find_split_of_weights
 from trainprint.core.context import Context
 from trainprint.core.engine_settings import EngineSettings
-from trainprint.core.places import Device, Rank
-from trainprint.core.platform import Platform
+from trainprint.core.places import Device, Rank, ReplicaSplit
+from trainprint.core.platform import FieldKind, Platform, field_kind
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.ingest.traces import RankResult, write_trace
 from trainprint.metrics.summary import summarize_times
@@ -22,8 +22,12 @@ from trainprint.store.store import Store
 from trainprint.store.traces import StoredTrace, run_fingerprint
 
 _NO_STEP = (
-    "no optimizer step was seen. If this is a script, it must call a torch optimizer's step() outside compiled code, "
-    "in a Python that is not started with -E, -I or -S"
+    "no training step was seen. A script must call backward() and then update its weights, outside compiled code, in a "
+    "Python that is not started with -E, -I or -S"
+)
+_UNSEEN_FORK = (
+    "training went on in a forked process, where it is not recorded. Train in one process, or fork before any model is "
+    "called"
 )
 
 
@@ -32,13 +36,44 @@ def ingest_run(store: Store, folder: Path, draft: Run, *, warmup: int, engine: E
 
     The status of `draft` says how the processes ended, as seen from outside.
     """
-    results = [write_trace(store, summary, spool, draft.run) for summary, spool in _trainers(read_summaries(folder))]
+    processes = read_summaries(folder)
+    if draft.complete and any(summary.is_unseen_fork for summary, _ in processes):
+        draft = replace(draft, status="incomplete", error=_UNSEEN_FORK)
+    recorded = _trainers([(summary, spool) for summary, spool in processes if not summary.is_unseen_fork])
+    results = [write_trace(store, summary, spool, draft.run) for summary, spool in recorded]
     run = complete_run(draft, results, warmup=warmup, engine=engine)
-    replicas = [each.summary for each in results if engine and each.summary.rank < engine.trainers]
-    if engine is None or len(replicas) < 2 or not engine.replicated_kinds:
-        return run
-    split = find_split(StoredTrace(store, run), [each.rank for each in replicas], engine.replicated_kinds)
-    return replace(run, replica_split=split and replace(split, unlike=_unlike(replicas)))
+    return replace(
+        run, replica_split=_replica_split(StoredTrace(store, run), [each.summary for each in results], engine)
+    )
+
+
+def _replica_split(trace: StoredTrace, summaries: list[Summary], engine: EngineSettings | None) -> ReplicaSplit | None:
+    """Compare the ranks that must hold the same bits, as the engine or a script's own ranks declare them."""
+    by_rank = {summary.rank: summary for summary in summaries}
+    if len(by_rank) < len(summaries):
+        return None
+    found: list[tuple[list[int], ReplicaSplit | None]] = []
+    if engine and not trace.run.workload.is_script and engine.replicated_kinds:
+        trainers = [rank for rank in by_rank if rank < engine.trainers]
+        found.append((trainers, find_split(trace, trainers, engine.replicated_kinds)))
+    for ranks, weights in _replicated_weights(summaries).items():
+        present = [rank for rank in ranks if rank in by_rank]
+        found.append((present, find_split_of_weights(trace, present, weights)))
+    splits = [
+        replace(split, unlike=_unlike([by_rank[rank] for rank in ranks], with_data=False))
+        for ranks, split in found
+        if split
+    ]
+    return min(splits, key=lambda split: split.divergence.step, default=None)
+
+
+def _replicated_weights(summaries: list[Summary]) -> dict[tuple[int, ...], set[str]]:
+    """Map each group of ranks to the weights that all of them say are replicated."""
+    groups: dict[tuple[int, ...], set[str]] = {}
+    for group in (group for summary in summaries for group in summary.replicas):
+        ranks, weights = tuple(group["ranks"]), set(group["weights"])
+        groups[ranks] = groups.get(ranks, weights) & weights
+    return groups
 
 
 def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: EngineSettings | None = None) -> Run:
@@ -59,6 +94,15 @@ def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: 
     seen = [rank.rank for rank in ranks]
     recorded_ranks = seen if status == "complete" and len(seen) < lead.world_size else None
     other_ranks = {"other_ranks": _unlike(summaries)} if lead.world_size > 1 else {}
+    context = functools.reduce(Context.merged_with, (Context.from_json(each.context) for each in summaries))
+    notes = list(dict.fromkeys(note for summary in summaries for note in summary.notes))
+    last_step = lead.first_step + steps - 1
+    if status == "complete" and lead.planned_steps and last_step < lead.planned_steps:
+        notes.append(f"The training ended at step {last_step:,} of the {lead.planned_steps:,} that were asked for.")
+    if not draft.workload.is_strict:
+        context = replace(context, relaxed_flags=[])
+    elif context.relaxed_flags:
+        notes.append(f"The training relaxed torch's determinism, with {' and '.join(context.relaxed_flags)}.")
     return replace(
         draft,
         status=status,
@@ -70,16 +114,16 @@ def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: 
         device=Device.from_json(lead.device),
         fingerprint=run_fingerprint(ranks),
         first_step=lead.first_step,
-        last_step=lead.first_step + steps - 1,
+        last_step=last_step,
         ranks=ranks,
         losses=losses,
         step_times_ms=times,
         metrics=_metrics(draft, summaries, losses, times[warmup:] or times),
         epochs=lead.epochs,
-        context=functools.reduce(Context.merged_with, (Context.from_json(each.context) for each in summaries)),
+        context=context,
         nonfinite=any(each.nonfinite_weights for each in results)
         or any(loss is not None and not math.isfinite(loss) for loss in losses),
-        notes=list(dict.fromkeys(note for summary in summaries for note in summary.notes)),
+        notes=notes,
     )
 
 
@@ -91,14 +135,14 @@ def _with_place(result: RankResult, engine: EngineSettings | None) -> Rank:
     return replace(result.rank, device=Device.from_json(result.summary.device), role="server" if is_server else None)
 
 
-def _unlike(summaries: list[Summary]) -> str | None:
+def _unlike(summaries: list[Summary], *, with_data: bool = True) -> str | None:
     """Say how the platforms of the other ranks differ from the first's."""
     lead = summaries[0].platform
     differences = [
         f"rank {summary.rank} has {name}={value}"
         for summary in summaries[1:]
         for name, value in summary.platform.items()
-        if lead.get(name, value) != value
+        if lead.get(name, value) != value and (with_data or field_kind(name) is not FieldKind.DATA)
     ]
     return "; ".join(differences) or None
 

@@ -4,7 +4,7 @@ import hashlib
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,12 @@ def write_trace(store: Store, summary: Summary, spool: Path, run_id: str) -> Ran
             result = TraceBuilder(summary, traces.write_table, generators.write_table).build(read_blocks(spool))
         store.add_shared(hashed_path("traces", result.rank.trace), trace_file, run_id)
         store.add_shared(hashed_path("rng", result.rank.rng), rng_file, run_id)
+        if summary.final_state and summary.final_state["ids"]:
+            tables: list[pa.Table] = []
+            name = TraceBuilder(Summary(), tables.append, tables.append).build([summary.final_state]).rank.trace
+            (trace_file := Path(folder, "final")).write_bytes(parquet.encode(pa.concat_tables(tables)))
+            store.add_shared(hashed_path("traces", name), trace_file, run_id)
+            return replace(result, rank=replace(result.rank, final_state=name))
     return result
 
 

@@ -121,7 +121,7 @@ class _Pruner:
         problems: list[StoreError] = []
         ids = set(self._store.ids("runs")).difference(passing_over, self._pruned.runs if self._dry_run else ())
         for run in readable(self._store.run, self._unread(ids), problems):
-            self._needed.update([run.run, *(name for rank in run.ranks for name in (rank.trace, rank.rng))])
+            self._needed.update([run.run, *(name for rank in run.ranks for name in (*rank.traces, rank.rng))])
         _require_none(problems)
 
     def _unread(self, names: Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Hooks:
         self._recorder = recorder
         self._after_step = after_step
         self._thread: int | None = None
+        self._is_fork = False
         self._calls = 0
         self._stepping: list[Optimizer] = []
         self._in_closure = False
@@ -60,6 +62,10 @@ class Hooks:
         self._wrap(torch.amp.GradScaler, "step", self._scaler_step)
         self._undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
         self._undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
+        for setter in ("use_deterministic_algorithms", "set_deterministic_debug_mode"):
+            self._wrap(
+                torch, setter, partial(self._recorder.flags.watching, has_started=lambda: self._recorder.started)
+            )
         _INSTALLED.add(self)
 
     def remove(self) -> None:
@@ -69,7 +75,23 @@ class Hooks:
     def after_fork(self) -> None:
         """Stop watching in a fork of a recording process, which is a data worker. An earlier fork may be a rank."""
         self._thread = None
+        self._is_fork = self._is_fork or self.active
         self.active = self.active and not self._recorder.started and self._after_step is not None
+
+    def notice_training_in_fork(self) -> None:
+        """Tell the parent that training goes on in a fork, where it is not recorded."""
+        if self._is_fork and not self.active and torch.utils.data.get_worker_info() is None:
+            self._is_fork = False
+            self._recorder.report_training_in_fork()
+
+    def _work_begins(self) -> None:
+        """Run before a model is called from outside any other."""
+
+    def _backward_begins(self, losses: list[torch.Tensor]) -> None:
+        """Run before the recorder sees the losses of a backward pass."""
+
+    def _backward_ends(self) -> None:
+        """Run after a backward pass that `_backward_begins` was told of."""
 
     def _wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)
@@ -131,6 +153,7 @@ class Hooks:
 
     def _enter_model(self, module: nn.Module, name: str, model: Model, arguments: _Arguments) -> bool:
         self._thread = threading.get_ident()
+        self._work_begins()
         evaluating = not module.training and not torch.is_grad_enabled()
         self._recorder.enter_model(model, name, evaluating, *arguments)
         self._local_gradients.watch(model)
@@ -138,20 +161,32 @@ class Hooks:
 
     def _backward(self, original: Any) -> Any:
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                self._before_backward(tensors)
-            return original(tensors, *args, **kwargs)
+            is_watched = not torch.compiler.is_compiling() and self._before_backward(tensors)
+            result = original(tensors, *args, **kwargs)
+            if is_watched:
+                self._after_backward()
+            return result
 
         return backward
 
     @never_compiled(callees=True)
-    def _before_backward(self, tensors: Any) -> None:
-        if self.active and graph_task_id() == -1 and not inside_functorch() and not self._in_data_worker():
-            if not self._in_closure:
-                # Left over from a step that raised, if the script caught that and went on.
-                self._stepping.clear()
-            losses, self._unscaled = self._unscaled or [tensor for _, tensor in tensors_in(tensors)], []
-            self._recorder.before_backward(losses, record_losses=self._after_step is not None)
+    def _before_backward(self, tensors: Any) -> bool:
+        """Record the losses and labels, and say whether this backward pass is watched."""
+        if self._after_step:
+            self.notice_training_in_fork()
+        if not self.active or graph_task_id() != -1 or inside_functorch() or self._in_data_worker():
+            return False
+        if not self._in_closure:
+            # These are left over from a step that raised, if the script caught that and went on.
+            self._stepping.clear()
+        losses, self._unscaled = self._unscaled or [tensor for _, tensor in tensors_in(tensors)], []
+        self._backward_begins(losses)
+        self._recorder.before_backward(losses, record_losses=self._after_step is not None)
+        return True
+
+    @never_compiled(callees=True)
+    def _after_backward(self) -> None:
+        self._backward_ends()
 
     def _scale(self, original: Any) -> Any:
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
@@ -199,7 +234,10 @@ class Hooks:
     def _optimizer_begins(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Callable[[], Any] | None:
         """Record the gradients. A closure computes them inside the step, so it is returned wrapped instead."""
         recorder = self._recorder
-        if not self.active or not (self._after_step or self._stepping or optimizer in recorder.optimizers):
+        if not (self._after_step or self._stepping or optimizer in recorder.optimizers):
+            return None
+        if not self.active:
+            self.notice_training_in_fork()
             return None
         self._stepping.append(optimizer)
         # super().step() and optimizers that wrap others fire the hooks again.

@@ -17,6 +17,8 @@ from trainprint.metrics.meters import peak_device_memory, peak_host_memory
 from trainprint.recorder import torch_internals
 from trainprint.recorder.blocks import Block, Keys
 from trainprint.recorder.faults import FaultPlanter
+from trainprint.recorder.final_state import final_state
+from trainprint.recorder.flags import FlagWatch
 from trainprint.recorder.generators import generator_digests
 from trainprint.recorder.names import Model, Models, Named
 from trainprint.recorder.nesting import tensors_in
@@ -44,6 +46,7 @@ class Recorder:
         self.optimizers: list[Optimizer] = []
         """Those whose state is recorded at the end of the step."""
         self.summary = Summary(first_step=plan.first_step, last_step=plan.first_step - 1, planned_steps=plan.last_step)
+        self.flags = FlagWatch()
         self.listener: StepListener | None = None
         self.spent_ns = 0
         """On fingerprinting, since the last step ended."""
@@ -56,6 +59,7 @@ class Recorder:
         self._in_play: dict[Model, nn.Module | None] = {}
         self._last_state: tuple[list[Model], list[Optimizer]] = ([], [])
         self._losses: list[float | torch.Tensor] = []
+        self._held: list[Block] = []
         self._loss_row: int | None = None
         self._timed_steps, self._spent_total_ns = 0, 0
         self._device = torch.device("cpu")
@@ -111,6 +115,7 @@ class Recorder:
         self, model: Model, name: str, evaluating: bool, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         self.use_model(model)
+        self.flags.look()
         # An evaluation belongs to the step before it, so that a run resumed from there lines up with this one.
         if evaluating and model.trained and not self._step.ids and self._initial is None:
             if self.block is self._step:
@@ -141,8 +146,11 @@ class Recorder:
         for loss in losses:
             for target in torch_internals.loss_targets(loss):
                 self.add("input" if target.grad_fn is None else "activation", "target", target)
+        self.flags.look()
         self._loss_row = len(self.block.ids)
         if record_losses:
+            if self._losses and self._gradients_were_cleared():
+                self._losses.clear()
             self._add_losses([("loss", loss) for loss in losses])
 
     def add_gradients(self, optimizer: Optimizer) -> None:
@@ -158,9 +166,28 @@ class Recorder:
         if self._initial:
             self._add_many(self._initial, "weight", self._state.loose_parameters([optimizer]))
             self._add_many(self._initial, "optimizer", self._state.optimizer_state([optimizer]))
-        gradients = [(name, gradient) for name, tensor in reversed(named) if (gradient := tensor.grad) is not None]
-        self._add_many(self._step, "gradient", gradients)
+        self._add_many(self._step, "gradient", _gradients(named))
         self.spent_ns = spent + perf_counter_ns() - began
+
+    def hold_gradients(self, updater: Optimizer) -> None:
+        """Digest the gradients of a loop that may update its weights by hand. Only `end_manual_step` records them."""
+        began = perf_counter_ns()
+        self._held = [self._open(self._step.step)]
+        if self._initial:
+            self._held.insert(0, self._open(self._initial.step, always=True))
+            self._add_many(self._held[0], "weight", self._state.loose_parameters([updater]))
+        self._add_many(self._held[-1], "gradient", _gradients(self._state.parameters_of(updater)[1]))
+        self.spent_ns += perf_counter_ns() - began
+
+    def end_manual_step(self, updater: Optimizer) -> None:
+        for model in self._state.parameters_of(updater)[0]:
+            model.trained = True
+            self.use_model(model)
+        held, self._held = self._held, []
+        for block in sorted([self._step, *held], key=lambda block: block.step):
+            self._write(block)
+        self._loss_row, self.optimizers = None, [updater]
+        self.end_step()
 
     def end_step(self, loss: Any = None, time_ms: float | None = None) -> None:
         """Record the state and write the step. By default its time is that since the last step, less fingerprinting."""
@@ -178,8 +205,12 @@ class Recorder:
         moved = None if self._loss_row is None else (first_loss_row, len(block.ids), self._loss_row)
         self._last_state = (list(self._in_play), list(self.optimizers))
         self._add_state(block)
+        self.flags.end_step()
+        if len(self.flags.relaxed) > len(self.summary.context.get("relaxed_flags", ())):
+            self.summary.context["relaxed_flags"] = sorted(self.flags.relaxed)
+            self.save_summary()
         line: dict[str, Any] = {
-            "loss": self._mean_loss(),
+            "loss": self._step_loss(is_named=loss is not None),
             "time_ms": max(0, began - self._clock - self.spent_ns) / 1e6 if time_ms is None else time_ms,
         }
         if "rng" in block.kinds:
@@ -195,6 +226,24 @@ class Recorder:
         if self.listener:
             self.listener.step_begins(self._step.step)
         self._clock = perf_counter_ns()
+
+    def add_final_state(self, models: Sequence[Model]) -> None:
+        """Keep the state that the training leaves behind. The recorder's own models come before `models`."""
+        if self.closed or not self._timed_steps or "weight" not in self.plan.kinds:
+            return
+        trained = [model for model in (*self._last_state[0], *models) if model.trained]
+        loose = self._state.loose_parameters(self._last_state[1])
+        self.summary.final_state = final_state(self.summary.last_step, [*trained, *models], loose)
+        # A model that was never trained may be one that was never initialised either.
+        weights = [*(pair for model in trained for pair in model.parameters()), *loose]
+        self.summary.nonfinite_weights |= any_nonfinite(tensor for _, tensor in weights)
+
+    def save_summary(self) -> None:
+        """Call this after adding to the summary what must outlive a crash."""
+        self._sink.save(self.summary)
+
+    def report_training_in_fork(self) -> None:
+        self._sink.save(Summary(self.summary.rank, self.summary.world_size, is_unseen_fork=True))
 
     def close(self, status: str, error: str | None = None) -> None:
         if self.closed or not self.started:
@@ -250,9 +299,17 @@ class Recorder:
                     # Reading an accelerator's loss would wait for it, so that is put off to the step's end.
                     self._losses.append(float(shard) if shard.is_cpu else shard.detach().clone())
 
-    def _mean_loss(self) -> float | None:
+    def _step_loss(self, *, is_named: bool) -> float | None:
+        """Add up the losses of several backward passes, as autograd does. Average those that the caller names."""
         values, self._losses = list(map(float, self._losses)), []
-        return sum(values) / len(values) if values else None
+        if not values:
+            return None
+        return sum(values) / len(values) if is_named else sum(values)
+
+    def _gradients_were_cleared(self) -> bool:
+        """Say whether the step starts over, as in L-BFGS or SAM. A sharded parameter hides its gradient until later."""
+        parameters = [parameter for model in self._in_play for _, parameter in model.parameters()]
+        return bool(parameters) and all(type(each) is nn.Parameter and each.grad is None for each in parameters)
 
     def _add_state(self, block: Block) -> None:
         if block.kinds or self._fault:
@@ -268,7 +325,7 @@ class Recorder:
         for kind, named in self._state.everything(*self._last_state):
             final.add_many(kind, named)
             if kind == "weight" and kind not in final.kinds:
-                self.summary.nonfinite_weights = any_nonfinite(tensor for _, tensor in named)
+                self.summary.nonfinite_weights |= any_nonfinite(tensor for _, tensor in named)
         if not last.kinds:
             self._write(final)
             return
@@ -295,6 +352,11 @@ class Recorder:
     def _describe(self) -> None:
         self.summary.platform = self._platform.read(self._device, self.optimizers)
         self._sink.save(self.summary)
+
+
+def _gradients(parameters: Named) -> Named:
+    """List the gradients in the order of the backward pass."""
+    return [(name, gradient) for name, tensor in reversed(parameters) if (gradient := tensor.grad) is not None]
 
 
 def _as_tensors(loss: Any) -> Any:

@@ -32,6 +32,12 @@ class Summary:
     """Why the fault that was asked for could not be planted."""
     context: dict[str, Any] = field(default_factory=dict)
     """The fields of a `Context`."""
+    final_state: dict[str, Any] | None = None
+    """A block with the weights and buffers of every model, as the process ended."""
+    replicas: list[dict[str, Any]] = field(default_factory=list)
+    """For each group of `ranks` that this one belongs to, the `weights` that must be the same on all."""
+    is_unseen_fork: bool = False
+    """The process is a fork of a recording one, and trained. Nothing else is known of it."""
     nonfinite_weights: bool = False
     final_stats: list[list[Any]] = field(default_factory=list)
     """[key, digest, norm, non-finite count] of the state at the end, when the last step was not known in advance."""

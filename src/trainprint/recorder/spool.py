@@ -4,7 +4,6 @@ The spool is JSON Lines, flushed at each step, so that a crash keeps the evidenc
 unreadable without its footer.
 """
 
-import functools
 import io
 import json
 import os
@@ -27,17 +26,21 @@ class Spool:
 
     def __init__(self, folder: str | Path) -> None:
         self._folder = folder
+        self._files: dict[int, io.FileIO] = {}
 
-    @functools.cached_property
+    @property
     def _file(self) -> io.FileIO:
-        # The name is random, since several processes may claim one rank and the parent must see them all.
-        # The file is unbuffered, or a forked worker would write the parent's pending bytes again.
-        return io.FileIO(os.path.join(self._folder, uuid.uuid4().hex + SPOOL_SUFFIX), "xb")
+        """Each process has a file of its own, with a random name, since several may claim one rank."""
+        if (pid := os.getpid()) not in self._files:
+            # It is unbuffered, or a forked worker would write the parent's pending bytes again.
+            self._files[pid] = io.FileIO(os.path.join(self._folder, uuid.uuid4().hex + SPOOL_SUFFIX), "xb")
+        return self._files[pid]
 
     def append(self, block: dict[str, Any]) -> None:
         line = memoryview(_encode(block).encode() + b"\n")
+        file = self._file
         while line:
-            line = line[self._file.write(line) :]
+            line = line[file.write(line) :]
 
     def save(self, summary: Summary) -> None:
         with atomic_write(Path(str(self._file.name)).with_suffix(_SUMMARY_SUFFIX)) as draft:

@@ -60,6 +60,11 @@ def is_fully_sharded(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
+def averages_only_at_intervals(wrapper: Any) -> bool:
+    """Say whether a DDP wrapper runs local SGD, under which the replicas are meant to differ."""
+    return any("localSGD" in getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """Return the module's live table of parameters. `named_parameters` is too slow to call at every step."""
     return module._parameters

@@ -188,8 +188,8 @@ def run_path(run_id: str) -> str:
 
 def shared_paths(run: Run) -> list[str]:
     """Return the paths of the run's trace and rng files, which equal runs share."""
-    paths = (path for rank in run.ranks for path in (hashed_path("traces", rank.trace), hashed_path("rng", rank.rng)))
-    return list(dict.fromkeys(paths))
+    traces = (hashed_path("traces", name) for rank in run.ranks for name in rank.traces)
+    return list(dict.fromkeys([*traces, *(hashed_path("rng", rank.rng) for rank in run.ranks)]))
 
 
 def hashed_path(folder: str, content_hash: str) -> str:

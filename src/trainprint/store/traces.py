@@ -95,6 +95,10 @@ class StoredTrace:
     def steps(self, rank: int) -> Iterator[tuple[int, pa.Table]]:
         return read_steps(self.store, self.run.rank(rank).trace)
 
+    def final_state(self, rank: int) -> pa.Table | None:
+        name = self.run.rank(rank).final_state
+        return self.store.read_table(hashed_path("traces", name)) if name else None
+
     def generator_states(self, rank: int) -> pa.Table:
         return self.store.read_table(hashed_path("rng", self.run.rank(rank).rng))
 

@@ -58,6 +58,8 @@ class RunVetter:
             if self._trace_facts(rank.trace) != (rank.fingerprint, rank.tensors):
                 raise DamagedFileError(f"the trace of {name} does not hash to the fingerprint of rank {rank.rank}")
             self._vet_rng(rank.rng)
+            if rank.final_state:
+                self._trace_facts(rank.final_state)
         if run.fingerprint != run_fingerprint(run.ranks) or (run.complete and run.fingerprint is None):
             raise DamagedFileError(f"the traces of {name} do not hash to its fingerprint")
 

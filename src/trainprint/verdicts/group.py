@@ -1,5 +1,6 @@
 """The runs of one workload on one platform, with what they share: the baseline, the vote and the pace."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -146,7 +147,36 @@ class Group:
         return comparison
 
     def _bits(self, run: Run) -> str:
-        return run.fingerprint or ""
+        return self._equivalents.get(_identity(run), _identity(run))
+
+    @cached_property
+    def _equivalents(self) -> dict[str, str]:
+        """Map a script's runs to a usual run that they equal despite other hashes, as when an evaluation moved."""
+        if not self.attempts[0].run.workload.is_script:
+            return {}
+        finished = [run for run in self.runs.values() if run.complete]
+        examples = {_identity(run): run for run in finished}
+        by_count = [identity for identity, _ in Counter(map(_identity, finished)).most_common()]
+        usual = [self.baseline_run] if self.baseline_run else []
+        equivalents = {}
+        for identity in by_count:
+            run = examples[identity]
+            if same := next((each for each in usual if self._is_equal(each, run)), None):
+                equivalents[identity] = _identity(same)
+            elif len(usual) < QUORUM:
+                usual.append(run)
+        return equivalents
+
+    def _is_equal(self, expected: Run, actual: Run) -> bool:
+        """A damaged run is reported when it is examined, and must not keep the others from voting."""
+        try:
+            return self.compare(expected, actual).equal
+        except DamagedFileError:
+            return False
+
+
+def _identity(run: Run) -> str:
+    return " ".join([run.fingerprint or "", *(rank.final_state or "" for rank in run.ranks)])
 
 
 def read_group(store: Store, attempts: Sequence[Attempt], policy: Policy, state_of: StateOf) -> Group:

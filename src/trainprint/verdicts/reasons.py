@@ -194,7 +194,9 @@ def _unfinished(case: Case) -> str:
 
 def describe_failure(run: Run, noun: str = "run") -> str:
     cause = (run.error or run.status).rstrip(".")
-    return f"Nothing was run: {cause}." if run.status == "unavailable" else f"The {noun} did not finish: {cause}."
+    if run.status == "unavailable":
+        return f"Nothing was run: {cause}."
+    return f"The {noun} {'is incomplete' if run.status == 'incomplete' else 'did not finish'}: {cause}."
 
 
 def _where_logs_are(case: Case, run: Run) -> str:
