@@ -4,6 +4,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from functools import partial
 
 import pytest
 
@@ -58,7 +59,9 @@ def test_a_frozen_rank_is_named_under_mpi(cli, scratch, monkeypatch):
 def test_ctrl_c_cancels_a_slurm_job(tmp_path, scratch):
     engine = ["engine=slurm", "engine.executor=local", f"engine.folder={scratch}"]
     command = [*COMMAND, "record", *TROUBLED, *engine, "steps=1000000", "--store", str(tmp_path / "store")]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    # A shell starts a background job with SIGINT ignored, and the command would inherit that from pytest.
+    hear_sigint = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=hear_sigint) as process:
         while len(list(scratch.glob("*/rank-*.log"))) < 2:
             assert process.poll() is None
             time.sleep(0.05)
