@@ -39,7 +39,7 @@ def test_show_has_the_run_with_its_own_checks_and_logs(store):
     add_check(store, other, "slow")
     store.add_logs(run.run, {"output.log": b"text"})
     document, shown = cli(store, "show", run.run[:-2], "--json").json, cli(store, "show", run.run).out
-    assert document["fingerprint"] == run.fingerprint and document["platform"] == {"torch": "1"}
+    assert document["fingerprint"] == run.fingerprint and document["platform"] == run.platform
     assert [check["check"] for check in document["checks"]] == [check.check for check in checks]
     assert document["logs"] == [store.full_path(f"logs/{run.run}/output.log")]
     assert all(word in shown for word in (run.fingerprint, "drift: why", "train_loss", "strict", *document["logs"]))

@@ -1,12 +1,11 @@
 """`fleet check` and `fleet clear`, on stored runs."""
 
 import socket
-from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
-from tests.store.making import add_run, cli, flip, paths_in, sealed_run, verdict_on
+from tests.store.making import add_changed, add_run, cli, flip, paths_in, verdict_on
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.store.baselines import all_baselines, promote
 from trainprint.store.fleets import fleet_ids, node_history, read_fleet
@@ -21,12 +20,6 @@ def store(tmp_path):
 def add_fleet(store, bits, **options):
     """Node n1 has the first bits, and so on."""
     return [add_run(store, node=f"n{number}", bits=each, **options) for number, each in enumerate(bits, 1)]
-
-
-def add_changed(store, changes, **options):
-    run = replace(sealed_run(store, **options), **changes)
-    store.add_run(run)
-    return run
 
 
 def with_baseline(store, bits="x"):

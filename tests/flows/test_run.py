@@ -1,11 +1,13 @@
 """The main job through the command line, with real child processes: each row of the verdict table."""
 
 import csv
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.support import ROOT, SMALL, Cli
+from trainprint.store.records import new_id
 from trainprint.store.store import Store
 
 QUIRKY = ("orchestrator=none", "workload=quirky", "--config-dir", ROOT / "tests" / "flows" / "conf")
@@ -181,7 +183,7 @@ def test_a_crash_is_inconclusive_with_its_log_unless_a_digest_went_wrong_first(q
     assert outcome(result) == (3, "inconclusive", None, "retry")
     assert "the bus fell off" in result.json["reason"] and "| RuntimeError: the bus fell off" in result.err
     assert "Traceback" in (quirky.store / "logs" / result.json["run"] / "rank-0.log").read_text()
-    assert outcome(quirky("run", *QUIRKY, "fault.step=1")) == (1, "corrupt", None, "drain")
+    assert outcome(quirky("run", *QUIRKY, "fault.step=1", "fault.kind=buffer")) == (1, "corrupt", None, "drain")
 
 
 def test_a_hang_is_inconclusive_with_its_log(quirky, monkeypatch):
@@ -228,3 +230,19 @@ def test_a_resumed_run_has_the_unbroken_ones_digests_and_inference_loads_it(cli,
     inference = ("action=infer", "steps=null", "epochs=1", f"init_from={tmp_path / 'step-000004.pt'}")
     metrics = cli("record", *SMALL, *inference).json["metrics"]
     assert (metrics["eval_loss"], metrics["latency_p50_ms"] > 0) == (unbroken["metrics"]["eval_loss"], True)
+
+
+def test_a_third_run_breaks_the_tie_between_a_nodes_first_two(cli):
+    check = cli("run", *SMALL, *FLIP).json
+    assert (check["verdict"], check["recurrence"], check["suspects"]) == ("corrupt", "transient", [check["node"]])
+    assert (check["drill"], check["divergence"]["bit"], len(cli("runs").json)) == (True, 22, 3)
+    assert cli("baseline", "list").json == []
+
+
+def test_a_flipped_bit_is_never_offered_for_promotion_whatever_else_changed(baselined, monkeypatch):
+    monkeypatch.setenv("NCCL_ALGO", "Ring")
+    run = Store(baselined.store).run(baselined("record", *SMALL, *FLIP).json["run"])
+    real = replace(run, run=new_id(), faulted=False)
+    Store(baselined.store).add_run(real)
+    check = baselined("check", real.run, "check.allow_drift=true").json
+    assert (check["exit_code"], check["drill"], "promote" in check["reason"]) == (1, False, False)

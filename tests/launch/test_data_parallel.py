@@ -33,6 +33,7 @@ def test_a_flip_in_a_local_gradient_is_blamed_on_its_rank_and_host(cli, forked, 
     monkeypatch.setenv("TROUBLE", "everywhere")
     on_both = cli("check", recorded(cli, *TWO).run).json
     assert (on_both["verdict"], on_both["next"], on_both["node"]) == ("corrupt", "review", "gpu-01")
+    assert on_both["suspects"] == ["gpu-01", "gpu-02"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import io
 import json
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,16 +30,17 @@ def dated_id(days_old):
     return id_floor(datetime.now(UTC) - timedelta(days=days_old)) + new_id()[-8:]
 
 
-def sealed_run(store, *, bits=0, name="job", node="node", torch="1", days_old=0, steps=3, **fields):
+def sealed_run(store, *, bits=0, name="job", node="node", torch="1", days_old=0, steps=3, is_script=False, **fields):
     """Its traces are stored, and the run itself is not yet. Equal `bits` give equal traces."""
+    workload = WorkloadSpec({"script" if is_script else "model": name}, determinism="strict")
     draft = Run(
         run=dated_id(days_old),
         name=name,
         node=node,
         started=datetime.now(UTC) - timedelta(days=days_old),
         status="complete",
-        workload=WorkloadSpec(model=name, determinism="strict"),
-        platform=Platform(torch=torch),
+        workload=workload,
+        platform=Platform(torch=torch, device_model=fields.pop("device_model", "A")),
         **fields,
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -55,6 +57,12 @@ def sealed_run(store, *, bits=0, name="job", node="node", torch="1", days_old=0,
 
 def add_run(store, **options):
     run = sealed_run(store, **options)
+    store.add_run(run)
+    return run
+
+
+def add_changed(store, changes, **options):
+    run = replace(sealed_run(store, **options), **changes)
     store.add_run(run)
     return run
 

@@ -48,16 +48,21 @@ def answer(check):
     torch=st.sampled_from("112"),
     runs=st.lists(RUNS, min_size=1, max_size=3),
     policy=POLICIES,
+    is_script=st.booleans(),
 )
-def test_a_fleet_of_one_equals_check(baseline, torch, runs, policy):
+def test_a_fleet_of_one_equals_check(baseline, torch, runs, policy, is_script):
     with tempfile.TemporaryDirectory() as folder:
         store = Store(f"{folder}/alone")
         if baseline != "none":
-            first = add_run(store, bits="x", node="n1" if baseline == "this node's" else "n0", days_old=9)
+            first = add_run(
+                store, bits="x", node="n1" if baseline == "this node's" else "n0", days_old=9, is_script=is_script
+            )
             promote(store, first, "") if baseline == "promoted" else store.add_check(verdict_on(store, first))
         made = []
         for bits, changes in runs:
-            run = sealed_run(store, bits=bits, node="n1", torch=torch, rerun_of=made[0].run if made else None)
+            run = sealed_run(
+                store, bits=bits, node="n1", torch=torch, is_script=is_script, rerun_of=made[0].run if made else None
+            )
             made.append(replace(run, **changes))
             store.add_run(made[-1])
         fleet, strict_fleet = (Store(shutil.copytree(store.location, f"{folder}/{name}")) for name in "ab")

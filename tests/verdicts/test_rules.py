@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainprint.core.places import Flip
 from trainprint.core.verdict import worst
-from trainprint.verdicts.rules import Decision, Evidence, Observed, Rule, decide, needs_rerun
+from trainprint.verdicts.rules import Circumstances, Decision, Evidence, Observed, Rule, decide, needs_rerun
 from trainprint.verdicts.vote import Reference, Relation, Trust
 
 EQUAL = Observed(equal=True)
@@ -88,6 +89,37 @@ def test_the_table(evidence, verdict, recurrence):
 )
 def test_a_run_is_repeated_only_where_that_tells_more(evidence, expected):
     assert needs_rerun(evidence, decide(evidence)) == expected
+
+
+TWICE = {"runs_agree": False, "runs_compute_differently": True}
+REPEATS = Circumstances(known_to_repeat=True)
+
+
+@pytest.mark.parametrize(
+    ("runs", "between", "known", "verdict"),
+    [
+        ([WRONG], {}, Circumstances(), "drift"),
+        ([WRONG, WRONG], {}, REPEATS, "drift"),
+        ([WRONG, WRONG], {}, Circumstances(Flip.WEAK), "drift"),
+        ([WRONG, WRONG], {}, Circumstances(Flip.CLEAR, has_known_change=True, flags_held=False), "corrupt"),
+        ([WRONG, WRONG], {}, Circumstances(Flip.LOWEST_BIT), "corrupt"),
+        ([WRONG, WRONG], {}, Circumstances(Flip.LOWEST_BIT, has_known_change=True), "drift"),
+        ([WRONG], {}, Circumstances(majority_gives_reference=True), "corrupt"),
+        ([WRONG], {}, Circumstances(majority_gives_reference=True, has_known_change=True), "drift"),
+        ([WRONG], {}, Circumstances(device_failed=True), "corrupt"),
+        ([WRONG, EQUAL], TWICE, REPEATS, "corrupt"),
+        ([WRONG, WRONG], TWICE, REPEATS, "corrupt"),
+        ([WRONG, WRONG], TWICE, replace(REPEATS, looks_like_a_race=True), "nondeterministic"),
+        ([WRONG, EQUAL], TWICE, Circumstances(), "nondeterministic"),
+        ([WRONG, EQUAL], TWICE, replace(REPEATS, flags_held=False), "nondeterministic"),
+        ([WRONG, EQUAL], TWICE, replace(REPEATS, flags_held=None), "nondeterministic"),
+        ([WRONG, EQUAL], TWICE, replace(REPEATS, has_known_change=True), "nondeterministic"),
+        ([replace(OTHER, replicas_agree=False)], {}, Circumstances(), "drift"),
+        ([replace(OTHER, replicas_agree=False)], {}, Circumstances(Flip.CLEAR), "corrupt"),
+    ],
+)
+def test_a_users_code_is_corrupt_only_on_evidence_against_the_hardware(runs, between, known, verdict):
+    assert decide(Evidence(SAME, runs, circumstances=known, **between)).verdict == verdict
 
 
 def test_allowed_drift_exits_0_and_clears_nothing_else():

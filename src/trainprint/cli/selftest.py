@@ -19,6 +19,8 @@ _GOALS = {
     "caught_at_its_step": "every fault that changed a recorded tensor is caught, at its step",
     "placed_to_the_bit": "every single flip is placed to element and bit",
     "no_false_alarm": "no false alarm",
+    "no_healthy_change_drains": "no healthy change drains the node",
+    "no_fault_passes": "no fault passes, or is called harmless",
 }
 
 
@@ -29,9 +31,12 @@ def register(commands: Commands) -> None:
         "--faults", type=whole_number, default=288, metavar="N", help="and as many clean runs (default: %(default)s)"
     )
     parser.add_argument("--seed", type=whole_number, default=0, help="chooses the faults (default: %(default)s)")
+    parser.add_argument("--blame", action="store_true", help="instead, test who is blamed when a script's bits change")
 
 
 def _selftest(args: argparse.Namespace) -> int:
+    if args.blame:
+        return _test_blame(args)
     if not _MIN_FAULTS <= args.faults <= _MAX_FAULTS:
         raise UsageError(f"--faults must be from {_MIN_FAULTS} to {_MAX_FAULTS:,}")
     for override in args.overrides:
@@ -40,6 +45,58 @@ def _selftest(args: argparse.Namespace) -> int:
     document = {"seed": args.seed, **_scores(args.overrides, args.seed, args.faults)}
     emit(args, document, partial(_draw, document))
     return int(document["exit_code"])
+
+
+def _test_blame(args: argparse.Namespace) -> int:
+    import tempfile
+    from pathlib import Path
+
+    from trainprint.core.progress import announce
+    from trainprint.flows.configure import configure
+    from trainprint.flows.driver import Driver
+    from trainprint.selftest import blame, blame_cases
+    from trainprint.store.records import Check
+    from trainprint.store.store import Store
+
+    if args.overrides:
+        raise UsageError("--blame tests the verdicts and not a device, so it takes no settings")
+    overrides = ["orchestrator=none", "name=blame", "baseline.missing=create", "check.allow_drift=true"]
+
+    def run(store: Store, command: list[str]) -> Check:
+        with Driver(store) as driver:
+            return driver.run(configure(overrides, script=command))
+
+    cases, outcomes = [*blame_cases.healthy_cases(), *blame_cases.fault_cases()], []
+    with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
+        for outcome in blame.try_blame_cases(cases, run, Path(folder)):
+            outcomes.append(outcome)
+            announce(
+                f"case {len(outcomes)} of {len(cases)}, {outcome['group']}, {outcome['case']}: {outcome['verdict']}"
+            )
+    document = blame.score_blame(outcomes)
+    emit(args, document, partial(_draw_blame, document))
+    return int(document["exit_code"])
+
+
+def _draw_blame(document: dict[str, Any], console: "Console") -> None:
+    rows = [
+        (group, counts.total(), ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+        for group, counts in document["by"].items()
+    ]
+    print_table(console, ["change or fault", "cases", "verdicts"], rows)
+    console.print()
+    for case in document["cases"]:
+        if not case["right"]:
+            print_paragraph(console, f"Wrong: {case['group']}, {case['case']}: {case['verdict']}. {case['reason']}")
+    _print_goals(document, console)
+    counts, code = document["counts"], document["exit_code"]
+    words = "{healthy} healthy changes and {faults} faults, of which {faults_drained} reached drain".format(**counts)
+    print_headline(console, "failed" if code else "passed", code, words)
+
+
+def _print_goals(document: dict[str, Any], console: "Console") -> None:
+    for goal, is_reached in document["goals"].items():
+        print_paragraph(console, f"{'Reached' if is_reached else 'NOT reached'}: {_GOALS[goal]}.")
 
 
 def _scores(overrides: list[str], seed: int, faults: int) -> dict[str, Any]:
@@ -106,8 +163,7 @@ def _draw(document: dict[str, Any], console: "Console") -> None:
     )
     if counts["clean_differed"]:
         print_paragraph(console, f"{counts['clean_differed']:,} clean runs really differed: suspect this machine.")
-    for goal, is_reached in document["goals"].items():
-        print_paragraph(console, f"{'Reached' if is_reached else 'NOT reached'}: {_GOALS[goal]}.")
+    _print_goals(document, console)
     print_headline(
         console, "failed" if code else "passed", code, f"{document['device']['model']}, seed {document['seed']}"
     )

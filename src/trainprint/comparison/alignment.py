@@ -94,7 +94,9 @@ def step_pairs(expected: Trace, actual: Trace, rank: int) -> Iterator[StepPair]:
 def final_pair(expected: Trace, actual: Trace, rank: int) -> StepPair | None:
     """Line up the models that both runs held as they ended, if both kept them and ended at the same step."""
     one, other = expected.run, actual.run
-    if one.last_step != other.last_step or (left := expected.final_state(rank)) is None:
+    # A run that was told to stop, as a replay is, never reached what a script does after its last step.
+    is_same_end = one.last_step == other.last_step and one.workload.get("steps") == other.workload.get("steps")
+    if not is_same_end or (left := expected.final_state(rank)) is None:
         return None
     if (right := actual.final_state(rank)) is None:
         return None

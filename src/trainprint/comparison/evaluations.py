@@ -42,7 +42,10 @@ def _has_extra_forward_pass(longer: pa.Table, shorter: pa.Table) -> bool:
     is_harmless = all(
         kind in _FORWARD or (kind in _MODEL_STATE and (kind, name) not in own_names) for kind, name, _ in extra
     )
-    return not wanted and is_harmless and any(kind in _FORWARD for kind, *_ in extra)
+    # One more call of a single layer is another path through the model, and no evaluation.
+    called = {name.rpartition(":")[0] for kind, name, _ in extra if kind == "input"}
+    is_single_layer = any(("activation", module) in own_names for module in called)
+    return not wanted and is_harmless and not is_single_layer and any(kind in _FORWARD for kind, *_ in extra)
 
 
 def _rows(table: pa.Table) -> list[_Row]:

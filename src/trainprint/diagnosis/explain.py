@@ -77,7 +77,8 @@ def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explana
     result = Explanation(comparison.reason, run.run, against.run, comparison.divergence)
     if comparison.divergence is None:
         return replace(result, found=comparison.equal, reason=f"There is nothing to explain. {comparison.reason}")
-    if comparison.origin in ("data", "initial_state", "generator") or comparison.divergence.step < run.first_step:
+    is_outside_steps = comparison.divergence.step < run.first_step or run.fingerprint == against.fingerprint
+    if comparison.origin in ("data", "initial_state", "generator") or is_outside_steps:
         return replace(result, reason=f"No operator is at fault. {comparison.reason}")
     step, rank = comparison.divergence.step, comparison.divergence.rank
     saved = replayer.saved_step(against, step)

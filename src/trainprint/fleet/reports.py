@@ -63,13 +63,20 @@ def read_reports(
     wanted = {*recent, *ordered, *(arrivals.keys() - before.runs)}
     is_set_aside = _set_aside_by_clears(store, states, problems)
     last_runs = {node: state.last_run for node, state in states.items() if state.last_run} | before.last_runs
+    # The node of an imported run is not expected to report here.
+    imported = set(store.files.names("imported"))
     runs, settled = [], set()
     with progress_bar("reading runs") as progress:
         ids = [run_id for run_id in arrivals if run_id in wanted]
         for number, run in enumerate(readable_in_threads(store.run, ids, problems), 1):
             progress(number, len(ids))
             is_trial = run.dry or bool(run.workload.get("remedies"))
-            if not is_trial and run.rerun_of is None and run.workload.get("determinism") != "off":
+            if (
+                not is_trial
+                and run.run not in imported
+                and run.rerun_of is None
+                and run.workload.get("determinism") != "off"
+            ):
                 last_runs |= dict.fromkeys(run.nodes, run.run)
             is_done_with = run.run < floor and run.run in checked
             if run.run in ordered or not (is_trial or is_done_with or is_set_aside(run.lead_node, run.run)):

@@ -120,4 +120,4 @@ class Soak:
         self._counts.kept.append(run.run)
         check = judge(self._store, Attempt(run, beside), self._policy)
         assert check is not None
-        self._worst = worst([self._worst, check])
+        self._worst = worst(sorted([self._worst, check], key=lambda each: each.drill))

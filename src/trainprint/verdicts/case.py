@@ -17,6 +17,9 @@ from trainprint.verdicts.rules import Blame, Circumstances, Evidence, Observed
 from trainprint.verdicts.suites import users_outcomes
 from trainprint.verdicts.vote import Reference, Relation, Trust
 
+# A sum that is taken in another order moves only this many of the lowest bits.
+_BITS_OF_ROUNDING = 4
+
 
 @dataclass(frozen=True)
 class Examined:
@@ -48,7 +51,10 @@ class Case:
         """The run that the verdict is about. That is a rerun if the rerun alone went wrong."""
 
         def urgency(each: Examined) -> tuple[bool, ...]:
-            return not each.observed.replicas_agree, each.observed.miscomputed, not each.observed.equal
+            observed = each.observed
+            # A planted fault must not hide a real one in the rerun.
+            is_real = (observed.miscomputed or not observed.replicas_agree) and not each.run.faulted
+            return is_real, not observed.replicas_agree, observed.miscomputed, not observed.equal
 
         return max(self.examined, key=urgency)
 
@@ -116,12 +122,18 @@ class Case:
         return Circumstances(
             flip=self.flip,
             has_known_change=self.causes.has_known_change or any(between_runs),
-            reads_variables=bool(self.causes.other_variables),
+            looks_like_a_race=self._looks_like_a_race(),
             flags_held=not has_relaxed_flags if has_relaxed_flags or len(contexts) == len(runs) else None,
             known_to_repeat=is_same_platform and is_baseline and group.baseline_is_known_to_repeat,
             majority_gives_reference=is_same_platform and majority is not None,
             device_failed=group.built_in_fails_on(self.subject.run),
         )
+
+    def _looks_like_a_race(self) -> bool:
+        places = [each.comparison.divergence if each.comparison else None for each in self.examined]
+        if len({place and (place.step, place.kind, place.tensor) for place in places}) > 1:
+            return False
+        return not all(place and (place.bit or 0) >= _BITS_OF_ROUNDING for place in places)
 
     def why_drift_is_refused(self) -> str | None:
         """Say what keeps `check.allow_drift` from accepting this difference."""

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from trainprint.core.places import Divergence
 from trainprint.core.verdict import Verdict
+from trainprint.store.baselines import Baselines
 from trainprint.store.records import Check, Run, new_id
 from trainprint.store.store import Store
 from trainprint.verdicts.blame import nodes_of_ranks
@@ -119,10 +120,7 @@ def _move_baseline(group: Group, judged: Sequence[JudgedCase]) -> bool:
     if group.baselines is None:
         return True
     if first := next((each.case for each in latest if each.decision.rule is Rule.BASELINED), None):
-        run, why = first.candidate, _why(group) if first.peers_agree else "the first run"
-        return bool(
-            group.baselines.move(run, run.platform, action="create", provisional=not first.peers_agree, reason=why)
-        )
+        return _create_baseline(group.baselines, first)
 
     baseline, majority = group.baseline, group.vote.majority
     matched = [each.case for each in latest if each.decision.rule is Rule.MATCH and not each.case.attempt.run.faulted]
@@ -137,6 +135,18 @@ def _move_baseline(group: Group, judged: Sequence[JudgedCase]) -> bool:
     action, platform = ("inherit", runs[0].platform) if group.changes else ("confirm", baseline.platform)
     why = _why(group) if majority else f"run {runs[0].run} on {runs[0].lead_node} matched"
     return bool(group.baselines.move(group.baseline_run, platform, action=action, provisional=provisional, reason=why))
+
+
+def _create_baseline(baselines: Baselines, case: Case) -> bool:
+    run, provisional = case.candidate, not case.peers_agree
+    why = "the first run" if provisional else _why(case.group)
+    if not baselines.move(run, run.platform, action="create", provisional=provisional, reason=why):
+        return False
+    # A script that fills a cache of its own reads other files from its second run on. That platform is the usual one.
+    if rerun := next((each for each in case.attempt.reruns if run.platform.changes_to(each.platform)), None):
+        state = Baselines.of(baselines.store, run.workload)
+        state.move(run, rerun.platform, action="inherit", provisional=provisional, reason=f"rerun {rerun.run} matched")
+    return True
 
 
 def _why(group: Group) -> str:

@@ -95,8 +95,8 @@ class Circumstances:
     """It is set where the first difference is a single bit."""
     has_known_change: bool = False
     """A file or a variable that the code reads has changed."""
-    reads_variables: bool = False
-    """The code reads variables that are set, and their values may have changed unseen."""
+    looks_like_a_race: bool = False
+    """Every run leaves the reference at the same tensor, each in its own way. An unseen setting can cause that."""
     flags_held: bool | None = True
     """torch's deterministic flags held during the steps. It is None where the run did not check."""
     known_to_repeat: bool = False
@@ -231,10 +231,8 @@ def points_to_hardware(evidence: Evidence) -> bool:
         return False
     if known.flip is Flip.LOWEST_BIT or known.majority_gives_reference or known.device_failed:
         return True
-    if not (evidence.runs_compute_differently and known.known_to_repeat and known.flags_held):
-        return False
-    # If no run gave the right bits, a variable with a new value may have turned a race on.
-    return evidence.recurrence is Recurrence.TRANSIENT or known.flip is not None or not known.reads_variables
+    is_expected_to_repeat = known.known_to_repeat and known.flags_held is True
+    return evidence.runs_compute_differently and is_expected_to_repeat and not known.looks_like_a_race
 
 
 def _matches(evidence: Evidence) -> bool:

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 QUORUM = 3
 """The number of nodes from which a majority counts. Among one node's own runs, it is the number of runs."""
@@ -169,14 +170,14 @@ class Vote:
     def _is_widespread(self, ballot: Ballot) -> bool:
         return len(self.support.get(ballot.bits, ())) > max(1, self.node_count / 2)
 
-    @property
+    @cached_property
     def _is_baseline_confirmed(self) -> bool:
         baseline = self.baseline
         if baseline is None:
             return False
         return not baseline.is_provisional or any(node != baseline.node for node in self.support.get(baseline.bits, ()))
 
-    @property
+    @cached_property
     def _all_disagree(self) -> bool:
         if not self.has_quorum or self.majority or any(len(nodes) > 1 for nodes in self.votes.values()):
             return False

@@ -21,6 +21,8 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.calls = nn.Linear(2, 2), 0
+        # A flipped bit is evidence against the hardware only in a tensor of some size.
+        self.register_buffer("table", torch.ones(256))
 
     def forward(self, points):
         self.calls += 1

@@ -6,6 +6,7 @@ import signal
 import time
 
 import psutil
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -21,7 +22,9 @@ class Troubled(SyntheticWorkload):
     def build_model(self, dataset):
         if os.environ.get("TROUBLE") == "platform" and dist.get_rank() == 1:
             os.environ["NCCL_ALGO"] = "Ring"
-        return nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.2), nn.Linear(64, self.num_classes))
+        model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.2), nn.Linear(64, self.num_classes))
+        model[0].weight.register_hook(_flip_one_bit_if_everywhere)
+        return model
 
     def build_optimizer(self, model):
         optimizer = super().build_optimizer(model)
@@ -30,11 +33,16 @@ class Troubled(SyntheticWorkload):
         return optimizer
 
     def loss(self, output, batch):
-        if os.environ.get("TROUBLE") == "everywhere":
-            output = output * 1.001
         if next(_CALLS) == 3 and dist.is_initialized() and dist.get_rank() == 1:
             _make_trouble(os.environ.get("TROUBLE"))
         return nn.functional.cross_entropy(output, batch.target)
+
+
+def _flip_one_bit_if_everywhere(gradient):
+    gradient = gradient.clone()
+    if os.environ.get("TROUBLE") == "everywhere":
+        gradient.view(torch.int32)[3, 5] ^= 1 << 20
+    return gradient
 
 
 def _make_trouble(trouble):
