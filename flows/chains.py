@@ -1,6 +1,6 @@
 """The sequences of tasks behind `record`, `run` and `check`. driver.py runs them with or without Prefect."""
 
-from trainprint.core.errors import UsageError
+from trainprint.core.errors import TrainprintError, UsageError
 from trainprint.core.progress import announce
 from trainprint.datasets.cache import PreparedData
 from trainprint.launch.execution import Execution
@@ -44,5 +44,20 @@ def check_chain(store: Store, run: Run, policy: Policy) -> Check:
 
 
 def _record(execution: Execution, store: Store, data: PreparedData | None, label: str) -> str:
-    train(execution, data, label)
-    return store_fingerprints(execution, store)
+    try:
+        train(execution, data, label)
+        return store_fingerprints(execution, store)
+    except BaseException as error:
+        if not isinstance(error, Exception) and execution.has_unstored_steps:
+            _store_interrupted(execution, store)
+        raise
+
+
+def _store_interrupted(execution: Execution, store: Store) -> None:
+    """Store the steps so far. This is no Prefect task, since the flow is ending and its server may be gone."""
+    try:
+        run = execution.store(store)
+    except TrainprintError as error:
+        announce(str(error))
+    else:
+        announce(f"stored run {run.run}, which is {run.status} after step {run.last_step}")

@@ -1,11 +1,15 @@
 """`trainprint.record`: a trace of the user's own training loop."""
 
 import os
+import shutil
+import signal
 import socket
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -14,19 +18,27 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprint.core.errors import UsageError, did_you_mean
+from trainprint.core.errors import StoreError, UsageError, did_you_mean
 from trainprint.core.node_names import require_node_name
 from trainprint.core.plan import KINDS, Plan
 from trainprint.core.platform import Platform
+from trainprint.core.progress import announce
+from trainprint.core.signals import signals_deferred
 from trainprint.core.workload_spec import WorkloadSpec
-from trainprint.ingest.runs import ingest_run
+from trainprint.ingest.publisher import Publisher
+from trainprint.ingest.storing import add_recorded, store_or_keep
+from trainprint.recorder import interruptions
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.platform import PlatformReader
 from trainprint.recorder.recorder import Recorder
 from trainprint.recorder.sources import Sources
 from trainprint.recorder.spool import Spool
 from trainprint.store.records import Run, new_id
+from trainprint.store.snapshots import drop_snapshots
 from trainprint.store.store import Store
+
+# The user's own SIGTERM handler may have a checkpoint to save, so it waits no longer than this for a snapshot.
+_SNAPSHOT_PATIENCE_SECONDS = 5
 
 
 def record(
@@ -86,10 +98,11 @@ class Recording:
         self._name, self._node, self._kinds = name, node, kinds
         self._id, self._started = new_id(), datetime.now(UTC)
         self._recorder: Recorder | None = None
+        self._interruption: str | None = None
 
     @property
     def run_id(self) -> str:
-        """The run is in the store once the `with` block has ended."""
+        """The store has snapshots of the run after some seconds, and the run itself once the block has ended."""
         return self._id
 
     def step(self, loss: Any = None) -> None:
@@ -102,43 +115,83 @@ class Recording:
             return
         for model in recorder.models.known:
             recorder.use_model(model)
+        if recorder.summary.last_step < self._plan.first_step:
+            # The block itself may have set the threads or turned determinism on.
+            self._publisher.describe(self._store.location, self._draft().to_json())
+        interruptions.wrap_handlers()
         recorder.end_step(loss)
 
     def __enter__(self) -> Self:
         if self._recorder is not None:
             raise UsageError("a recording is one run: call trainprint.record again")
         self._store.files.require_writable()
-        self._folder = tempfile.TemporaryDirectory(prefix="trainprint-")
+        self._folder = Path(tempfile.mkdtemp(prefix="trainprint-"))
+        self._process_id = os.getpid()
         platform = PlatformReader(sources=Sources())
         platform.see_optimizers(self._optimizers)
-        self._recorder = recorder = Recorder(self._plan, Spool(self._folder.name), platform)
+        self._recorder = recorder = Recorder(self._plan, Spool(self._folder), platform)
         recorder.summary.local_ranks = 1
         for label, model in self._models:
             recorder.models.adopt(model, label)
         recorder.optimizers = self._optimizers
         self._hooks = Hooks(recorder)
+        self._publisher = Publisher(self._folder)
+        self._publisher.describe(self._store.location, self._draft().to_json())
         self._hooks.install()
+        interruptions.listen(self._on_signal)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._hooks.remove()
+        if os.getpid() != self._process_id:
+            # The run belongs to the process that this one was forked from.
+            return
+        interruptions.stop_listening(self._on_signal)
+        with signals_deferred():
+            try:
+                self._close(f"the loop raised {kind.__name__}: {error}"[:2000] if kind else None)
+            finally:
+                self._store_run(self._draft())
+
+    def _close(self, failure: str | None) -> None:
         recorder = self._recorder
         assert recorder is not None
-        self._hooks.remove()
-        with self._folder:
-            if not recorder.started:
-                recorder.start(())
-            if kind is not None:
-                recorder.close("incomplete", f"the loop raised {kind.__name__}: {error}"[:2000])
-            elif recorder.summary.last_step < self._plan.first_step:
-                recorder.close("incomplete", "step() was never called")
-            else:
-                for model in recorder.models.known:
-                    model.trained = True
-                recorder.add_final_state(recorder.models.known)
-                recorder.close("complete")
-            self._store.add_run(ingest_run(self._store, Path(self._folder.name), self._draft(), warmup=1))
+        if not recorder.started:
+            recorder.start(())
+        if why := self._interruption or failure:
+            recorder.close("incomplete", why)
+        elif recorder.summary.last_step < self._plan.first_step:
+            recorder.close("incomplete", "step() was never called")
+        else:
+            for model in recorder.models.known:
+                model.trained = True
+            recorder.add_final_state(recorder.models.known)
+            recorder.close("complete")
+
+    def _on_signal(self, number: signal.Signals, is_fatal: bool) -> None:
+        """Make the run incomplete, even if the loop goes on: nothing shows whether it then ends early."""
+        self._interruption = f"the loop was interrupted by {number.name}"
+        if is_fatal:
+            # The signal may have come in the middle of the recorder's work, so only what is in the spool is used.
+            interruptions.stop_listening(self._on_signal)
+            with signals_deferred():
+                try:
+                    self._store_run(replace(self._draft(), status="incomplete", error=self._interruption))
+                except StoreError as error:
+                    announce(str(error))
+        elif number == signal.SIGTERM:
+            # The user's handler may end the process without leaving the `with` block.
+            self._publisher.publish_now(_SNAPSHOT_PATIENCE_SECONDS)
+
+    def _store_run(self, draft: Run) -> None:
+        try:
+            store_or_keep(self._store, partial(add_recorded, self._folder, draft))
+        finally:
+            self._publisher.stop()
+            shutil.rmtree(self._folder, ignore_errors=True)
+        drop_snapshots(self._store.files, self._id)
 
     def _draft(self) -> Run:
         plan = self._plan

@@ -84,7 +84,7 @@ def test_a_server_that_does_not_answer_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("number", "orchestrator"), [(signal.SIGINT, "prefect"), (signal.SIGTERM, "prefect"), (signal.SIGTERM, "none")]
 )
-def test_a_signal_leaves_no_process_and_no_run(tmp_path, number, orchestrator):
+def test_a_signal_leaves_no_process_and_an_incomplete_run(tmp_path, number, orchestrator):
     (tmp_path / "scratch").mkdir()
     quirky = ["workload=quirky", "--config-dir", ROOT / "tests" / "flows" / "conf", f"orchestrator={orchestrator}"]
     process = subprocess.Popen(
@@ -100,7 +100,9 @@ def test_a_signal_leaves_no_process_and_no_run(tmp_path, number, orchestrator):
         time.sleep(0.1)
     children = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
-    assert (process.communicate(timeout=60)[1], process.returncode) == ("trainprint: interrupted\n", 128 + number)
+    said = process.communicate(timeout=60)[1]
+    (run,) = Store(tmp_path / "trainprint-store").ids("runs")
+    assert said == f"trainprint: stored run {run}, which is incomplete after step 2\ntrainprint: interrupted\n"
+    assert process.returncode == 128 + number
     assert children and not any(is_alive(child.pid) for child in children)
-    assert Store(tmp_path / "trainprint-store").ids("runs") == []
     assert not list(tmp_path.glob("scratch/trainprint-*"))

@@ -59,6 +59,18 @@ def test_it_deletes_exactly_what_nothing_needs(store):
     assert "Deleted 0 runs: 0 files" in cli(store, "prune", "--older-than", "7d").out
 
 
+def test_snapshots_go_once_their_run_is_stored_or_long_dead(store):
+    stored, blamed = add_run(store), sealed_run(store, days_old=30)
+    add_check(store, blamed, "corrupt", days_old=30)
+    live, dead = dated_id(30), dated_id(30)
+    kept = {plant(store, f"running/{run}/{n}.parquet", age) for run, n, age in [(live, 1, 30), (live, 2, 0)]}
+    kept.add(plant(store, f"running/{blamed.run}/1.parquet", 30))
+    plant(store, f"running/{dead}/1.parquet", 30)
+    plant(store, f"running/{stored.run}/1.parquet")
+    prune(store, LAST_WEEK)
+    assert {path for path in paths_in(store) if path.startswith("running/")} == kept
+
+
 @pytest.mark.parametrize("age", ["30", "-1d", "1,5d", "99999999w", ""])
 def test_an_age_needs_a_unit(store, age):
     assert cli(store, "prune", f"--older-than={age}").code == 2

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import tempfile
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -47,11 +46,12 @@ def register(commands: Commands) -> None:
 def _explain(args: argparse.Namespace) -> int:
     from trainprint.diagnosis.explain import default_counterpart, explain
     from trainprint.diagnosis.replay import Replayer
+    from trainprint.launch.scratch import scratch_folder
     from trainprint.store.store import Store
 
     store = Store(args.store)
     run = store.find_run(args.run)
-    with tempfile.TemporaryDirectory(prefix="trainprint-") as scratch:
+    with scratch_folder() as scratch:
         replayer = Replayer(store, Store(scratch), args.script)
         if args.save_step is not None:
             path = replayer.save_step(run, args.save_step)
@@ -78,6 +78,7 @@ def _draw_explanation(explanation: "Explanation", console: "Console") -> None:
 
 def _audit(args: argparse.Namespace) -> int:
     from trainprint.diagnosis.audit import Auditor
+    from trainprint.launch.scratch import scratch_folder
     from trainprint.store.store import Store
 
     jobs = read_jobs(args, _AUDIT_DEFAULTS)
@@ -88,7 +89,7 @@ def _audit(args: argparse.Namespace) -> int:
     varied = [_variants(args, vary) for vary in args.vary]
     store = Store(args.store)
     store.files.require_writable()
-    with tempfile.TemporaryDirectory(prefix="trainprint-") as scratch:
+    with scratch_folder() as scratch:
         audit = Auditor(jobs[0][1], store, Store(scratch), args.runs).audit(varied)
     emit(args, asdict(audit), partial(_draw_audit, audit))
     return _AUDIT_EXIT_CODES[audit.reproducible]

@@ -35,7 +35,7 @@ def _list(args: argparse.Namespace) -> int:
 
     store = Store(args.store)
     problems: list[StoreError] = []
-    newest_first = readable(store.run, reversed(store.arrivals()), problems)
+    newest_first = readable(store.run, reversed(store.run_order()), problems)
     chosen = (run for run in newest_first if args.name in (None, run.name) and args.node in (None, run.node))
     listed, rows = [], []
     for run in islice(chosen, args.limit):
@@ -71,7 +71,15 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _format_status(run: "Run") -> str:
-    marks = {"rerun": run.rerun_of, "faulted": run.faulted, "dry": run.dry, "non-finite": run.nonfinite}
+    from trainprint.store.snapshots import STILL_RUNNING
+
+    marks = {
+        "running": run.error == STILL_RUNNING,
+        "rerun": run.rerun_of,
+        "faulted": run.faulted,
+        "dry": run.dry,
+        "non-finite": run.nonfinite,
+    }
     return ", ".join([run.status, *(word for word, applies in marks.items() if applies)])
 
 

@@ -157,7 +157,8 @@ def _trainers(processes: list[tuple[Summary, Path]]) -> list[tuple[Summary, Path
 def _outcome(draft: Run, summaries: list[Summary], steps: int) -> tuple[Status, str | None]:
     """Return the status and the error. A complete run has every rank once, and each took steps and ended in order."""
     lead = summaries[0]
-    if draft.status == "timed_out":
+    # A process that was stopped from outside may have ended in any way, also in order.
+    if draft.status in ("timed_out", "incomplete"):
         return draft.status, draft.error
     for summary in summaries:
         if summary.status not in (None, "complete"):

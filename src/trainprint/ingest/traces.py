@@ -99,6 +99,9 @@ class TraceBuilder:
             self._keys.append(key)
             self._key_hashes += key_hash(key)
         ids, digests = block["ids"], bytes.fromhex(block["digests"])
+        if len(digests) != len(ids) * DIGEST_BYTES or max(ids, default=-1) >= len(self._keys):
+            # An exception from a signal handler broke the recorder off in the middle of this block.
+            ids, digests, block = [], b"", block | {"sizes": ()}
         sizes = {row: size for row, *size in block.get("sizes", ())}
         if step == self._summary.last_step:
             for row, key in enumerate(ids):

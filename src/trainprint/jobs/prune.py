@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from trainprint.core.errors import StoreError
-from trainprint.store import claims
+from trainprint.store import claims, snapshots
 from trainprint.store.baselines import move_numbers, move_path, workload_keys
 from trainprint.store.files import Entry
 from trainprint.store.fleets import fleet_ids, fleet_path, read_fleet
@@ -21,7 +21,7 @@ STALE_SECONDS = 24 * 3600
 """A draft, a claim or a file without its run is a dead writer's after this long."""
 _OF_ONE_RUN = ("logs", "operators", "imported")
 _RECORDS = ("runs", "checks", "fleets", "baselines")
-_FOLDERS = (*_RECORDS, "traces", "rng", "data", "reports", "meetings", *_OF_ONE_RUN, claims.FOLDER)
+_FOLDERS = (*_RECORDS, "traces", "rng", "data", "reports", "meetings", *_OF_ONE_RUN, claims.FOLDER, snapshots.FOLDER)
 _HASHED_FILE = re.compile(r"\w+/([0-9a-f]{64})\.parquet")
 _BATCH = 50
 
@@ -72,6 +72,7 @@ class _Pruner:
             self._delete(each.path for each in leftovers if each.modified < stale)
         self._delete(self._left_by_meetings(stale))
         self._delete(self._old_checks)
+        self._delete(self._spent_snapshots(stale))
 
         self._delete_unclaimed({run: [run_path(run)] for run in old}, self._read_baselines_and_checks)
         self._pruned.runs = [run for run in old if run_path(run) in self._gone]
@@ -150,6 +151,19 @@ class _Pruner:
         entries = self._entries["meetings"].values()
         alive = {entry.path.rpartition("/")[0] for entry in entries if entry.modified >= stale}
         return [entry.path for entry in entries if entry.path.rpartition("/")[0] not in alive]
+
+    def _spent_snapshots(self, stale: float) -> list[str]:
+        """Find the snapshots of runs that have been stored, and the old ones of runs whose machine went down."""
+        by_run: dict[str, list[Entry]] = {}
+        for entry in self._entries[snapshots.FOLDER].values():
+            if re.fullmatch(ID_PATTERN, run := entry.path.split("/")[1]):
+                by_run.setdefault(run, []).append(entry)
+        spent = []
+        for run, entries in by_run.items():
+            is_dead = max(entry.modified for entry in entries) < min(stale, self._before.timestamp())
+            if run_path(run) in self._entries["runs"] or (is_dead and run not in self._needed):
+                spent += [entry.path for entry in entries]
+        return spent
 
     def _is_spent_report(self, path: str) -> bool:
         ids = re.findall(ID_PATTERN, path)

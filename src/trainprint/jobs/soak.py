@@ -68,7 +68,12 @@ class Soak:
         with closing(repeats(first, self._runs[0].run)) as executions:
             while counts.seconds < duration:
                 execution = next(executions)
-                execution.train(data, tick)
+                try:
+                    execution.train(data, tick)
+                except BaseException:
+                    if execution.has_unstored_steps:
+                        self._keep_if_differing(execution)
+                    raise
                 if not self._take(execution):
                     return
                 tick()
@@ -98,6 +103,15 @@ class Soak:
             if not self._count(scratch, run) and self._kept[run.status] < MAX_KEPT:
                 self._keep(execution, beside=self._healthy)
         return True
+
+    def _keep_if_differing(self, execution: Execution) -> None:
+        """Keep a repeat that was interrupted, if it had gone wrong by then."""
+        assert self._reference is not None
+        with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
+            run = execution.store(scratch := Store(folder))
+            differs = compare_runs(StoredTrace(self._store, self._reference), StoredTrace(scratch, run)).divergence
+        if differs:
+            self._take(execution)
 
     def _count(self, store: Store, run: Run) -> bool:
         """Count one run, and return whether it has the right bits."""

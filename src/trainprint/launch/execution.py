@@ -1,10 +1,10 @@
 """One execution of a job: its scratch folder and its processes, from the plan to the stored run."""
 
-import shutil
 import socket
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,6 +13,7 @@ from trainprint.core.errors import UsageError
 from trainprint.core.job_dir import NODELIST, JobDir
 from trainprint.core.platform import Platform
 from trainprint.core.settings import CheckpointSettings, Settings
+from trainprint.core.signals import signals_deferred
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.launch.launchers import (
     SCRIPT_LOG,
@@ -26,6 +27,7 @@ from trainprint.launch.multi_node import MultiNodeJob, multi_node_position
 from trainprint.launch.plans import make_plan
 from trainprint.launch.processes import Ending
 from trainprint.launch.ranks import Launcher, Ranks
+from trainprint.launch.scratch import removed_afterwards
 from trainprint.recorder.sources import hash_paths
 from trainprint.recorder.spool import SPOOL_SUFFIX, newest_step, read_summaries
 from trainprint.store.records import Run, new_id
@@ -41,6 +43,7 @@ _POLL_SECONDS = 0.1
 # Before the first step of several ranks, which load torch side by side and must find each other.
 _MIN_STARTING_SECONDS = 60
 _LOG_BYTES_KEPT = {True: 1 << 13, False: 1 << 20}
+_INTERRUPTED = Ending("incomplete", "was interrupted by Ctrl-C or SIGTERM")
 
 
 class Execution:
@@ -66,6 +69,7 @@ class Execution:
         self._nodelist: str | None = None
         self._launch: Launcher | None = None
         self._ending: Ending | None = None
+        self._is_offered = False
         self._shown_bytes = 0
 
     def __enter__(self) -> Self:
@@ -74,15 +78,17 @@ class Execution:
                 "only 'run' and 'record' span the tasks of an allocation or the hosts of a rendezvous. Start this "
                 "command once, on its own: it starts its ranks itself."
             )
-        self.folder = make_folder(self.settings, is_local=self.multi_node_job is not None)
-        self.plan = make_plan(
-            self.settings,
-            self.folder,
-            is_rerun=self._rerun_of is not None,
-            remedies=self._remedies,
-            operators=self._operators,
-        )
-        try:
+        with ExitStack() as cleanup:
+            folder = make_folder(self.settings, is_local=self.multi_node_job is not None)
+            self.folder = cleanup.enter_context(removed_afterwards(folder))
+            cleanup.callback(self._stop)
+            self.plan = make_plan(
+                self.settings,
+                self.folder,
+                is_rerun=self._rerun_of is not None,
+                remedies=self._remedies,
+                operators=self._operators,
+            )
             self.plan.save()
             if self.settings.engine.name == "slurm" and self.multi_node_job is None:
                 from trainprint.launch.slurm import require_slurm
@@ -91,16 +97,11 @@ class Execution:
                 require_slurm(self.settings.engine)
             elif self.settings.workload:
                 self._launch = self._start()
-        except BaseException:
-            self.__exit__()
-            raise
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            self._stop()
-        finally:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        self._cleanup.close()
 
     def train(self, data: "PreparedData | None", progress: Progress) -> None:
         self._id, self._started = new_id(), datetime.now(UTC)
@@ -112,11 +113,21 @@ class Execution:
         self._launch = self._launch or self._start()
         try:
             self._ending = self._watch(self._launch, progress)
+        except BaseException as error:
+            # Ctrl-C, and SIGTERM as the command line or Prefect raises it, are no instances of Exception.
+            self._ending = None if isinstance(error, Exception) else _INTERRUPTED
+            raise
         finally:
-            self._stop()
-            self._show_new_output()
-        if JobDir(self.folder).has(NODELIST):
-            self._nodelist = JobDir(self.folder).read(NODELIST)
+            with signals_deferred():
+                self._stop()
+                if JobDir(self.folder).has(NODELIST):
+                    self._nodelist = JobDir(self.folder).read(NODELIST)
+                self._show_new_output()
+
+    @property
+    def has_unstored_steps(self) -> bool:
+        """The training has ended or was interrupted, and what it recorded was not yet offered to a store."""
+        return self._ending is not None and not self._is_offered and bool(read_summaries(self.folder))
 
     @property
     def settings_as_run(self) -> Settings:
@@ -134,15 +145,21 @@ class Execution:
 
     def store(self, store: Store) -> Run:
         """Store the run. If the training found a mistake in the settings, raise UsageError and store nothing."""
+        from trainprint.ingest.storing import store_or_keep
+
+        return store_or_keep(store, self._add_to)
+
+    def _add_to(self, store: Store) -> Run:
         from trainprint.ingest.runs import ingest_run
 
+        self._is_offered = True
         settings, ending = self.settings_as_run, self._ending
         assert ending is not None
         summaries = [summary for summary, _ in read_summaries(self.folder)]
         for summary in summaries:
             if summary.status == "refused":
                 raise UsageError(summary.error)
-            if summary.fault_problem and summary.status == "complete":
+            if summary.fault_problem and summary.status == "complete" and ending is not _INTERRUPTED:
                 raise UsageError(f"the fault was not planted: {summary.fault_problem}")
         if self.plan.fault and summaries and self.plan.fault["rank"] >= max(each.world_size for each in summaries):
             raise UsageError(f"the fault was not planted: there is no rank {self.plan.fault['rank']}")

@@ -13,7 +13,7 @@ from trainprint.core.job_dir import LAYOUT, JobDir, Layout
 from trainprint.core.plan import NUMERIC_VARIABLES, Plan
 from trainprint.core.settings import Settings
 from trainprint.launch.mpi import mpirun_command
-from trainprint.launch.processes import Launch
+from trainprint.launch.processes import SCRIPT_GRACE_SECONDS, Launch
 from trainprint.launch.rank_supervisor import child_command, supervisor_command
 from trainprint.launch.ranks import LAUNCHER_LOG, Launcher
 
@@ -97,7 +97,7 @@ def launch_script(settings: Settings, plan: Plan, variables: dict[str, str]) -> 
     # This finds `python` and `torchrun` if the virtual environment is not activated. The user's folders come first.
     variables["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     command = [word.replace("{run_dir}", str(run_dir)) for word in settings.script]
-    return Launch(command, folder, variables, log=SCRIPT_LOG)
+    return Launch(command, folder, variables, log=SCRIPT_LOG, grace_seconds=SCRIPT_GRACE_SECONDS)
 
 
 def environment(plan: Plan, changes: Changes) -> dict[str, str]:

@@ -6,7 +6,6 @@ it trains they run their ranks and send it what those wrote, and at the end they
 
 import atexit
 import signal
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -22,6 +21,7 @@ from trainprint.core.workload_spec import key_of
 from trainprint.launch.launchers import launch_share
 from trainprint.launch.processes import Ending, Launch
 from trainprint.launch.rendezvous import Rendezvous
+from trainprint.launch.scratch import scratch_folder
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
 from trainprint.training.job import DATA_FILE, JOB_FILE, Job
@@ -116,8 +116,14 @@ class MultiNodeJob:
             if "run" in instruction:
                 return self._store.run(instruction["run"])
             unsaved = {} if instruction["saves"] else {"checkpoint": CheckpointSettings()}
-            with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
-                self._train(settings.model_copy(update=unsaved), Plan(**instruction["plan"] | {"folder": folder}))
+            with scratch_folder() as folder:
+                plan = Plan(**instruction["plan"] | {"folder": str(folder)})
+                try:
+                    self._train(settings.model_copy(update=unsaved), plan)
+                except BaseException:
+                    # The leader waits for a task's steps only until that task says that it has left.
+                    self._rendezvous.post(f"bye-{self._rendezvous.task}")
+                    raise
 
     def _train(self, settings: Settings, plan: Plan) -> None:
         rendezvous, folder = self._rendezvous, Path(plan.folder)
@@ -136,9 +142,6 @@ class MultiNodeJob:
                 if (ending := launch.wait(0)) and ending.error:
                     raise EvidenceError(f"this task's {launch.name} {ending.error}")
                 time.sleep(rendezvous.poll_seconds)
-        except BaseException:
-            rendezvous.post(f"bye-{rendezvous.task}")
-            raise
         finally:
             launch.stop()
             relay.send(_RESULT_FILES, skip=launch.log)

@@ -16,13 +16,15 @@ from trainprint.core.errors import UsageError
 from trainprint.core.plan import JOB_VARIABLE
 
 _GRACE_SECONDS = 3
+SCRIPT_GRACE_SECONDS = 10
+"""A script may save a checkpoint on SIGTERM. Slurm allows 30 s, in which the run must be stored too."""
 
 
 @dataclass(frozen=True)
 class Ending:
     """How a job's processes ended, as seen from outside."""
 
-    status: Literal["exited", "crashed", "timed_out"]
+    status: Literal["exited", "crashed", "timed_out", "incomplete"]
     error: str | None = None
 
 
@@ -40,8 +42,9 @@ class Launch:
         log: str,
         name: str = "process",
         hold_stdin: bool = False,
+        grace_seconds: float = _GRACE_SECONDS,
     ) -> None:
-        self._folder, self.log, self.name = folder, log, name
+        self._folder, self.log, self.name, self._grace_seconds = folder, log, name, grace_seconds
         with (folder / log).open("ab") as output:
             try:
                 # It gets its own session, so that Ctrl-C reaches only this process, which then stops it cleanly.
@@ -65,33 +68,50 @@ class Launch:
         return Ending("crashed", describe_exit(code)) if code else Ending("exited")
 
     def stop(self) -> None:
-        # Launchers give their workers new sessions, and a dead launcher leaves orphans: the variable finds them all.
-        marked = [process for process in psutil.process_iter() if self._is_marked(process)]
+        marked = _processes_of(self._folder)
         if self._process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 leader = psutil.Process(self._process.pid)
                 marked += [leader, *leader.children(recursive=True)]
-        end_processes(marked)
+        end_processes(marked, self._grace_seconds)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         if self._process.stdin:
             self._process.stdin.close()
 
-    def _is_marked(self, process: psutil.Process) -> bool:
+
+def end_orphans(folder: Path) -> None:
+    """End every process of a job whose command was killed."""
+    # A launcher may start another worker as it is being stopped.
+    for grace_seconds in (SCRIPT_GRACE_SECONDS, _GRACE_SECONDS):
+        found = _processes_of(folder)
+        for process in list(found):
+            with contextlib.suppress(psutil.Error):
+                found += process.children(recursive=True)
+        end_processes(found, grace_seconds)
+
+
+def _processes_of(folder: Path) -> list[psutil.Process]:
+    """Launchers give their workers new sessions, and a dead launcher leaves orphans: the variable finds them all."""
+
+    def is_marked(process: psutil.Process) -> bool:
         try:
-            return process.environ().get(JOB_VARIABLE) == str(self._folder)
+            return process.environ().get(JOB_VARIABLE) == str(folder)
         except (psutil.Error, OSError):
             return False
 
+    return list(filter(is_marked, psutil.process_iter()))
 
-def end_processes(processes: list[psutil.Process]) -> None:
-    """Send SIGTERM to the processes, and SIGKILL to those that remain after a few seconds."""
+
+def end_processes(processes: list[psutil.Process], grace_seconds: float = _GRACE_SECONDS) -> None:
+    """Send SIGTERM once to each process, and SIGKILL to those that remain after a few seconds."""
+    processes = list(dict.fromkeys(processes))
     for number in (signal.SIGTERM, signal.SIGKILL):
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + grace_seconds
         while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
             time.sleep(0.02)
 

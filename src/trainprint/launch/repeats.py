@@ -1,7 +1,6 @@
 """Runs one job over and over for a soak, with as little idle time between the runs as is safe."""
 
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from trainprint.launch.execution import Execution
 from trainprint.launch.launchers import environment
 from trainprint.launch.processes import Ending, Launch
 from trainprint.launch.ranks import Launcher
+from trainprint.launch.scratch import scratch_folder
 from trainprint.training.resident import NEXT_JOB, POLL_SECONDS, TRAINED
 
 Repeats = Generator[Execution, None, None]
@@ -24,8 +24,8 @@ def repeats(first: Execution, of_run: str) -> Repeats:
     settings, workload = first.settings, first.settings.workload
     # Only our own workloads are known to keep nothing from one training to the next.
     if workload and workload.target.startswith("trainprint.") and settings.engine.name == "single":
-        with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
-            resident = _Resident(Path(folder))
+        with scratch_folder() as folder:
+            resident = _Resident(folder)
             try:
                 yield from _in_turn(lambda: _ResidentExecution(settings, of_run, resident), ahead=False)
             finally:

@@ -53,8 +53,10 @@ class Spool:
 def read_blocks(spool: Path) -> Iterator[dict[str, Any]]:
     with spool.open("rb") as file:
         for line in file:
-            if line.endswith(b"\n"):
-                yield json.loads(line)
+            # The rest of an unfinished line may still be written, and must not be read as a line of its own.
+            if not line.endswith(b"\n"):
+                return
+            yield json.loads(line)
 
 
 def read_summaries(folder: Path) -> list[tuple[Summary, Path]]:

@@ -38,6 +38,8 @@ def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: S
     """Write an archive, and return the ids of its runs. The same content always gives the same bytes."""
     ids = sorted({*run_ids, *(baseline.run for state in states for baseline in state.current)})
     paths = {move_path(state.key, state.number) for state in states if state.current}
+    if unfinished := set(ids).intersection(store.unfinished_runs()):
+        raise UsageError(f"run {min(unfinished)} is still being recorded, and can be exported once it has ended")
     for run_id in ids:
         paths.update([run_path(run_id), *shared_paths(store.run(run_id)), *operator_paths(store, run_id)])
     if not paths:

@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeVar
 import pyarrow as pa
 
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did_you_mean
-from trainprint.store import claims, parquet
+from trainprint.store import claims, parquet, snapshots
 from trainprint.store.files import open_files
 from trainprint.store.records import ID_PATTERN, Check, Record, Run, id_floor, time_of
 
@@ -32,6 +32,8 @@ class Store:
     def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
         self.files = open_files(os.fspath(location or os.environ.get("TRAINPRINT_STORE") or "trainprint-store"))
         self.location = self.files.location
+        self._in_snapshots: dict[str, str] = {}
+        """Where the snapshots that were read have their traces, by the paths that a stored run's would have."""
 
     def full_path(self, path: str) -> str:
         return f"{self.location.split('?')[0].rstrip('/')}/{path}"
@@ -90,6 +92,27 @@ class Store:
             keys[run_id], previous = (burst, min(time_of(run_id), stored[run_id]), run_id), stored[run_id]
         return {run_id: stored[run_id] for run_id in sorted(keys, key=keys.__getitem__)}
 
+    def unfinished_runs(self) -> list[str]:
+        """Return the ids of the runs that have only snapshots so far."""
+        ids = (name for name in self.files.names(snapshots.FOLDER) if re.fullmatch(ID_PATTERN, name))
+        return [
+            run_id
+            for run_id in ids
+            if snapshots.newest_snapshot(self.files, run_id) and not self.files.exists(run_path(run_id))
+        ]
+
+    def run_order(self) -> list[str]:
+        """Return the ids of all runs, oldest first. An unfinished one stands where it began."""
+        unfinished, arrivals = self.unfinished_runs(), self.arrivals()
+        order = list(arrivals)
+        for run_id in unfinished:
+            if run_id not in arrivals:
+                place = len(order)
+                while place and arrivals.get(order[place - 1], 0) > time_of(run_id):
+                    place -= 1
+                order.insert(place, run_id)
+        return order
+
     def add_run(self, run: Run) -> None:
         """Call it after the run's traces and logs are in: this file is what makes the run visible."""
         self.create_record(run_path(run.run), run)
@@ -105,18 +128,31 @@ class Store:
             claims.release(self.files, Path(path).stem, run.run)
 
     def run(self, run_id: str) -> Run:
-        run = self.read_records(run_path(run_id), Run)[0]
+        """Return the run or, if it is still being recorded, its newest snapshot."""
+        try:
+            return self._read_run(run_path(run_id), run_id)
+        except DamagedFileError:
+            snapshot = snapshots.newest_snapshot(self.files, run_id) if re.fullmatch(ID_PATTERN, run_id) else None
+            if snapshot is None or self.files.exists(run_path(run_id)):
+                # The run may have ended just now.
+                return self._read_run(run_path(run_id), run_id)
+        run = self._read_run(snapshot + _SUFFIX, run_id)
+        self._in_snapshots |= {path: snapshots.path_beside(snapshot, path) for path in shared_paths(run)}
+        return run
+
+    def _read_run(self, path: str, run_id: str) -> Run:
+        run = self.read_records(path, Run)[0]
         if run.run != run_id:
-            raise DamagedFileError(f"{self.full_path(run_path(run_id))} is damaged: it holds another run")
+            raise DamagedFileError(f"{self.full_path(path)} is damaged: it holds another run")
         return run
 
     def find_run(self, reference: str) -> Run:
         """Find a run by its id, a prefix of one, `latest` or `NAME@latest`. A rerun is never the latest."""
-        ids = self.ids("runs")
+        ids = sorted({*self.unfinished_runs(), *self.ids("runs")})
         if not ids:
             raise UsageError(f"the store '{self.location}' has no runs")
         if reference == "latest" or reference.endswith("@latest"):
-            return self._latest(list(self.arrivals()), reference.removesuffix("@latest") if "@" in reference else None)
+            return self._latest(self.run_order(), reference.removesuffix("@latest") if "@" in reference else None)
         found = [run_id for run_id in ids if reference and run_id.startswith(reference)]
         if len(found) > 1:
             raise UsageError(f"'{reference}' fits {len(found)} runs, among them {', '.join(found[-3:])}")
@@ -174,10 +210,10 @@ class Store:
         raise UsageError(f"no run is named '{name}' in the store '{self.location}'.{did_you_mean(name or '', names)}")
 
     def _open(self, path: str) -> BinaryIO:
-        try:
-            return self.files.open(path)
-        except FileNotFoundError:
-            raise DamagedFileError(f"{self.full_path(path)} is missing") from None
+        for place in filter(None, (path, self._in_snapshots.get(path))):
+            with suppress(FileNotFoundError):
+                return self.files.open(place)
+        raise DamagedFileError(f"{self.full_path(path)} is missing")
 
 
 def run_path(run_id: str) -> str:

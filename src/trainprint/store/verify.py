@@ -33,6 +33,10 @@ def verify_store(
         raise UsageError(f"there is nothing to verify in the store '{store.location}'")
     present = set(paths)
     problems: dict[str, Problem] = {}
+
+    def is_unfinished(path: str) -> bool:
+        return (match := _RUN.fullmatch(path)) is not None and match[1] in store.unfinished_runs()
+
     for path in track(paths):
         try:
             absent = [needed for needed in _read(store, path) if needed not in present]
@@ -45,7 +49,12 @@ def verify_store(
                 problems[path] = Problem(path, kind, str(error))
             continue
         for needed in absent:
-            if needed not in problems and not store.files.exists(needed) and store.files.exists(path):
+            if (
+                needed not in problems
+                and not is_unfinished(needed)
+                and not store.files.exists(needed)
+                and store.files.exists(path)
+            ):
                 problems[needed] = Problem(needed, "missing", f"{store.full_path(needed)} is missing: {path} needs it")
     return len(paths), sorted(problems.values(), key=lambda problem: problem.file)
 

@@ -184,7 +184,10 @@ def _replicas(decision: Decision, case: Case) -> str:
 def _unfinished(case: Case) -> str:
     for run in case.attempt.runs:
         if not run.complete:
-            return describe_failure(run, "run" if run is case.attempt.run else "rerun") + _where_logs_are(case, run)
+            failure = describe_failure(run, "run" if run is case.attempt.run else "rerun")
+            comparison = case.subject.comparison
+            difference = f" {comparison.reason}" if comparison and comparison.origin == "computation" else ""
+            return failure + difference + _where_logs_are(case, run)
     if case.attempt.run.dry:
         return "A dry run takes one step, which is too little to pass. Run again without dry_run."
     assert case.reference_run is not None
