@@ -1,7 +1,10 @@
 """The sequences of tasks behind `record`, `run` and `check`. driver.py runs them with or without Prefect."""
 
-from trainprint.core.errors import TrainprintError, UsageError
+from dataclasses import replace
+
+from trainprint.core.errors import StoreError, TrainprintError, UsageError
 from trainprint.core.progress import announce
+from trainprint.core.verdict import Verdict
 from trainprint.datasets.cache import PreparedData
 from trainprint.launch.execution import Execution
 from trainprint.store.records import Check, Run
@@ -23,17 +26,11 @@ def run_chain(execution: Execution, store: Store) -> Check:
     settings, policy = execution.settings, Policy.of(execution.settings)
     data = prepare_data(settings, store)
     suites.get_ready(settings.expectations)
-    run_ids = [_record(execution, store, data, "training")]
-    while (check := check_against_baseline(store, run_ids, policy, can_rerun=True)) is None:
-        if len(run_ids) > 1:
-            announce("the two runs disagree, so a third will break the tie")
-        elif settings.script:
-            announce("running the script a second time, to see whether it repeats")
-        with execution.rerun(run_ids[0]) as again:
-            run_ids.append(_record(again, store, data, "training again"))
-    if settings.duration:
-        check = soak(store, execution, data, policy, check)
-    return report(store, check)
+    with store.holding_new_runs():
+        check = _train_until_judged(execution, store, data, policy)
+        if settings.duration:
+            check = soak(store, execution, data, policy, check)
+        return report(store, check)
 
 
 def check_chain(store: Store, run: Run, policy: Policy) -> Check:
@@ -41,6 +38,26 @@ def check_chain(store: Store, run: Run, policy: Policy) -> Check:
     check = check_against_baseline(store, run_ids, policy, can_rerun=False)
     assert check is not None
     return report(store, check)
+
+
+def _train_until_judged(execution: Execution, store: Store, data: PreparedData | None, policy: Policy) -> Check:
+    run_ids = [_record(execution, store, data, "training")]
+    while (check := check_against_baseline(store, run_ids, policy, can_rerun=True)) is None:
+        if len(run_ids) > 1:
+            announce("the two runs disagree, so a third will break the tie")
+        elif execution.settings.script:
+            announce("running the script a second time, to see whether it repeats")
+        try:
+            with execution.rerun(run_ids[0]) as again:
+                run_ids.append(_record(again, store, data, "training again"))
+        except StoreError as error:
+            # Wrong bits need no rerun to be told. Every other verdict does, and so does a new baseline.
+            no_baseline = replace(policy, baseline=policy.baseline.model_copy(update={"missing": "fail"}))
+            check = check_against_baseline(store, run_ids, no_baseline, can_rerun=False)
+            if check is None or check.verdict is not Verdict.CORRUPT:
+                raise
+            return replace(check, notes=[*check.notes, f"The rerun could not be stored: {error}"])
+    return check
 
 
 def _record(execution: Execution, store: Store, data: PreparedData | None, label: str) -> str:

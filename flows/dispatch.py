@@ -42,6 +42,7 @@ def dispatch(
     orders: Sequence[Order],
     deadline: timedelta,
     roll_call: Callable[[], Mapping[str, bool]],
+    on_replies: Callable[[Sequence[Reply]], None],
 ) -> list[Reply]:
     """Queue the orders and collect a reply to each. Prefect notices neither a deadline nor a dead worker; this does."""
     waiting: dict[UUID, Order] = {}
@@ -65,10 +66,13 @@ def dispatch(
             while waiting and (left := end - time.monotonic()) > 0:
                 progress(len(replies), len(orders))
                 time.sleep(min(left, 0.5 + len(waiting) / _PAGE))
+                earlier = len(replies)
                 for flow_run in _read(api, list(waiting)):
                     seen[flow_run.id] = flow_run
                     if flow_run.state and flow_run.state.is_final():
                         replies.append(Reply(waiting.pop(flow_run.id), flow_run.labels, _problem(flow_run)))
+                if len(replies) > earlier:
+                    on_replies(replies[earlier:])
                 if time.monotonic() > next_roll_call:
                     alive, next_roll_call = roll_call(), time.monotonic() + _ROLL_CALL_SECONDS
                     for flow_run_id in [key for key, order in waiting.items() if alive.get(order.node) is False]:

@@ -27,8 +27,7 @@ def judge_in_task(
 
 
 def report_fleet(store: Store, judged: Judgement) -> list[Check]:
-    checks = with_fleet_page(store, judged.checks)
-    judgement.store_judgement(store, replace(judged, checks=checks))
+    checks = judgement.store_judgement(store, replace(judged, checks=with_fleet_page(store, judged.checks)))
     if in_flow():
         from trainprint.tasks.artifacts import publish_fleet
 

@@ -91,3 +91,31 @@ def test_a_run_that_the_store_cannot_take_is_kept_for_import(cli, script, tmp_pa
     (cli.store / "logs").unlink()
     assert cli("import", re.search(r"trainprint import (\S+)", result.json["error"])[1]).code == 0
     assert cli("check", "latest").json["verdict"] == "baselined"
+
+
+FLIPPED = ("orchestrator=none", "fault.step=2", "fault.bit=9", "fault.kind=weight", "fault.tensor=weight")
+IN_THE_RERUN = """
+with open("executions", "a") as file:
+    if file.tell() == 3:
+        {}
+    file.write("x")
+"""
+
+
+def test_prune_leaves_a_run_alone_while_its_rerun_trains(cli, script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    prune = [*COMMAND, "prune", "--older-than", "0.001s", "--store", "store"]
+    command = script(SCRIPT + IN_THE_RERUN.format(f"subprocess.run({prune}, check=True)"))
+    assert cli("run", "orchestrator=none", *command).json["verdict"] == "baselined"
+    result = cli("run", *FLIPPED, *command)
+    assert (result.json["verdict"], result.json["recurrence"]) == ("corrupt", "transient")
+    assert "Deleted 1 run" in result.err and cli("verify").code == 0 and not list(cli.store.glob("claims/*"))
+
+
+def test_wrong_bits_are_told_although_the_store_fails_during_the_rerun(cli, script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = script(SCRIPT + IN_THE_RERUN.format("print('a log'); os.symlink('/no/such/disk', 'store/logs')"))
+    assert cli("run", "orchestrator=none", *command).json["verdict"] == "baselined"
+    result = cli("run", *FLIPPED, *command)
+    assert (result.code, result.json["verdict"], result.json["rerun"]) == (1, "corrupt", None)
+    assert "trainprint import" in result.json["notes"][-1]

@@ -45,7 +45,7 @@ def test_a_damaged_baseline_is_named_and_decides_nothing(store, kind, bits):
     content, chance = file.read_bytes(), random.Random(kind)
     harms = [lambda: flip(file, chance.randrange(len(content)), chance.randrange(8))] * 5
     harms += [lambda: os.truncate(file, chance.randrange(len(content))), lambda: os.truncate(file, 0)]
-    for harm in harms + [file.unlink] * (kind != "move"):
+    for harm in [*harms, file.unlink]:
         file.write_bytes(content)
         harm()
         check = verdict_on(store, run)
@@ -101,7 +101,7 @@ def test_names_stay_names(tmp_path, store, name):
     run = add_run(store, name=name, node=name)
     promote(store, run, name)
     assert store.find_run(f"{name}@latest") == run
-    assert [path.name for path in tmp_path.iterdir()] == ["store"] and len(paths_in(store)) == 4
+    assert [path.name for path in tmp_path.iterdir()] == ["store"] and len(paths_in(store)) == 5
     assert cli(store, "baseline", "history", name, "--json").json[0]["reason"] == name
     for words in (["runs"], ["show", "latest"], ["baseline", "list"], ["baseline", "history"]):
         shown = cli(store, *words).out

@@ -110,11 +110,18 @@ def _show(args: argparse.Namespace, checks: list["Check"]) -> int:
     from trainprint.fleet.outputs import FORMATS, as_json
 
     targets = {name: target for name in _FILES if (target := getattr(args, name)) is not None}
+    problems = []
     for name, target in targets.items():
-        _write(target, FORMATS[name](checks))
+        try:
+            _write(target, FORMATS[name](checks))
+        except OSError as error:
+            problems.append(StoreError(f"cannot write '{target}': {error.strerror}. It does not hold this verdict."))
+    # Whatever reads such a file must not take an old one for today's.
+    failure = {"error": str(problems[0]), "exit_code": 3} if problems else {}
     if "-" not in targets.values():
-        emit(args, as_json(checks) if args.json else {}, partial(_draw, checks))
-    return worst(checks).exit_code
+        emit(args, as_json(checks) | failure if args.json else {}, partial(_draw, checks))
+    warn(problems)
+    return 3 if problems else worst(checks).exit_code
 
 
 def _write(target: str, text: str) -> None:
@@ -122,12 +129,9 @@ def _write(target: str, text: str) -> None:
     if target == "-":
         return print(text, end="")
     path = Path(target).resolve()
-    try:
-        # A pipe or a device cannot be replaced, only written to.
-        with nullcontext(path) if path.exists() and not path.is_file() else atomic_write(path) as draft:
-            draft.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise StoreError(f"cannot write '{target}': {error.strerror}. The verdict is in the store.") from error
+    # A pipe or a device cannot be replaced, only written to.
+    with nullcontext(path) if path.exists() and not path.is_file() else atomic_write(path) as draft:
+        draft.write_text(text, encoding="utf-8")
     return None
 
 

@@ -43,7 +43,10 @@ def _prune(args: argparse.Namespace) -> int:
         amount = f"{counted(len(pruned.runs), 'run')}: {counted(len(pruned.files), 'file')} in all, {decimal(size)}"
         print_line(console, f"{'Would delete' if args.dry_run else 'Deleted'} {amount}.")
         if pruned.spared_runs:
-            print_line(console, f"Spared for a baseline or a check: {counted(len(pruned.spared_runs), 'old run')}.")
+            print_line(
+                console,
+                f"Spared for a baseline, a check or a job under way: {counted(len(pruned.spared_runs), 'old run')}.",
+            )
 
     document = {"dry_run": args.dry_run, "runs": pruned.runs, "spared_runs": pruned.spared_runs, "bytes": size}
     emit(args, document | {"files": [entry.path for entry in pruned.files]}, draw)

@@ -32,6 +32,10 @@ class DamagedFileError(StoreError):
     """A stored file is missing, or fails its checksum."""
 
 
+class LostBaselineError(DamagedFileError):
+    """The store once had a newer baseline than any that it has now."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the nearest known word, after a space, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from trainprint.core.errors import StoreError
+from trainprint.core.progress import announce
 from trainprint.core.verdict import Next, Verdict, severity
 from trainprint.core.workload_spec import key_of
 from trainprint.fleet.reports import Reports, Slot, read_reports, slot_of
@@ -69,7 +70,7 @@ def judge_fleet(
     judged = {
         each.case.attempt.run.run: each
         for group in groups
-        for each in judge_group(store, group, policy, lambda node: all_states.get(node, NodeState()))
+        for each in judge_group(store, group, policy, lambda node: all_states.get(node, NodeState()).open_faults)
     }
     overruled = _overrule(all_states, judged.values())
 
@@ -96,12 +97,20 @@ def judge_fleet(
     return Judgement(checks, to_rerun, overruled, replace(reports.judged, runs=reports.judged.runs | done))
 
 
-def store_judgement(store: Store, judgement: Judgement) -> None:
-    """Store the checks first, so that no run counts as judged without its verdict."""
-    add_fleet(store, judgement.checks)
-    for clear in judgement.overruled:
-        add_clear(store, clear)
-    write_judged(store, judgement.judged)
+def store_judgement(store: Store, judgement: Judgement) -> list[Check]:
+    """Store the checks and return them. If the store fails, one more row says so, and the fleet does not pass."""
+    checks = judgement.checks
+    try:
+        # The checks go first, so that no run counts as judged without its verdict.
+        add_fleet(store, checks)
+        for clear in judgement.overruled:
+            add_clear(store, clear)
+        write_judged(store, judgement.judged)
+    except StoreError as error:
+        announce(why := f"This judgement could not be stored whole: {error}.")
+        row = Check(checks[0].check, checks[0].checked, Verdict.INCONCLUSIVE, Next.RETRY, 3, why, name="", node="")
+        return sorted([*checks, replace(row, report=checks[0].report)], key=lambda each: each.verdict.position)
+    return checks
 
 
 def _overrule(states: Mapping[str, NodeState], judged: Iterable[JudgedCase]) -> list[Clear]:

@@ -12,6 +12,7 @@ from trainprint.store.baselines import move_numbers, move_path, workload_keys
 from trainprint.store.files import Entry
 from trainprint.store.fleets import fleet_ids, fleet_path, read_fleet
 from trainprint.store.listing import readable
+from trainprint.store.lost_baselines import describe_loss, lost_moves
 from trainprint.store.records import ID_PATTERN, Baseline, Check, id_floor
 from trainprint.store.run_lists import read_judged, write_judged
 from trainprint.store.store import Store, run_path
@@ -57,6 +58,7 @@ class _Pruner:
         self._entries = {folder: {each.path: each for each in self._store.files.walk(folder)} for folder in _FOLDERS}
         problems: list[StoreError] = []
         states = node_states(self._store, problems)
+        problems += [StoreError(describe_loss(self._store, path)) for path in lost_moves(self._store)]
         _require_none(problems)
         self._open_faults = {
             (check.check, check.run) for state in states.values() for check in state.open_faults.values()

@@ -13,8 +13,9 @@ from markupsafe import Markup
 
 from trainprint import __version__
 from trainprint.comparison.runs import Comparison
-from trainprint.core.errors import DamagedFileError
+from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.core.places import Divergence
+from trainprint.core.progress import announce
 from trainprint.core.text import counted, printable
 from trainprint.core.verdict import Next, Verdict, severity, worst
 from trainprint.fleet.outputs import is_drill, to_drain
@@ -167,8 +168,13 @@ def _evidence(
     }
 
 
-def _stored(store: Store, check_id: str, page: str) -> str:
-    store.files.create(path := f"reports/{check_id}.html", page.encode())
+def _stored(store: Store, check_id: str, page: str) -> str | None:
+    try:
+        store.files.create(path := f"reports/{check_id}.html", page.encode())
+    except StoreError as error:
+        # The verdict matters more than its page.
+        announce(f"the verdict has no page: {error}")
+        return None
     return store.full_path(path)
 
 

@@ -1,21 +1,24 @@
 """A workload's baselines, as a numbered series of files.
 
 Each file holds every platform's baseline after one move. A move creates the next number exclusively, so of several
-writers that saw the same state, exactly one moves it.
+writers that saw the same state, exactly one moves it. Each move also leaves an empty receipt in another folder, which
+shows if the move is lost.
 """
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Self
 
-from trainprint.core.errors import DamagedFileError, UsageError
+from trainprint.core.errors import DamagedFileError, StoreError, UsageError
 from trainprint.core.platform import Platform
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.store import claims, parquet
 from trainprint.store.records import Baseline, Run
 from trainprint.store.store import Store, run_path
 
+RECEIPTS = "receipts"
 _MOVE_FILE = re.compile(r"(\d{6,})\.parquet")
 
 
@@ -76,7 +79,17 @@ class Baselines:
             return baseline if self.publish([*others, baseline]) else None
 
     def publish(self, state: list[Baseline]) -> bool:
-        return self.store.files.create(move_path(self.key, self.number + 1), parquet.encode(Baseline.to_table(state)))
+        files, number = self.store.files, self.number + 1
+        if not files.create(move_path(self.key, number), parquet.encode(Baseline.to_table(state))):
+            return False
+        # The baseline has moved, with a receipt or without one.
+        with suppress(StoreError):
+            files.create(f"{RECEIPTS}/{self.key}/{number}", b"")
+            # No verdict moves a baseline after a loss, so a person has decided that this move replaces the lost ones.
+            for later in receipt_numbers(self.store, self.key):
+                if later > number and not files.exists(move_path(self.key, later)):
+                    files.delete(f"{RECEIPTS}/{self.key}/{later}")
+        return True
 
 
 def workload_keys(store: Store) -> list[str]:
@@ -86,6 +99,10 @@ def workload_keys(store: Store) -> list[str]:
 def move_numbers(store: Store, key: str) -> list[int]:
     matches = (_MOVE_FILE.fullmatch(name) for name in store.files.names(f"baselines/{key}"))
     return sorted(int(match[1]) for match in matches if match)
+
+
+def receipt_numbers(store: Store, key: str) -> list[int]:
+    return [int(name) for name in store.files.names(f"{RECEIPTS}/{key}") if name.isdecimal()]
 
 
 def move_path(key: str, number: int) -> str:

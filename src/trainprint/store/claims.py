@@ -23,8 +23,13 @@ WRITER_PATIENCE_SECONDS = 120.0
 
 def claim(files: Files, subject: str, owner: str) -> None:
     """Call it before looking whether the subject is in the store."""
-    files.create(f"{FOLDER}/{subject}.{owner}", b"")
-    notices = [name for name in files.names(FOLDER) if name.startswith(subject) and name.endswith(_PRUNING)]
+    claim_all(files, {subject}, owner)
+
+
+def claim_all(files: Files, subjects: Collection[str], owner: str) -> None:
+    for subject in subjects:
+        files.create(f"{FOLDER}/{subject}.{owner}", b"")
+    notices = [name for name in files.names(FOLDER) if name.endswith(_PRUNING) and name.partition(".")[0] in subjects]
     deadline = time.monotonic() + WRITER_PATIENCE_SECONDS
     for name in notices:
         while files.exists(f"{FOLDER}/{name}") and time.monotonic() < deadline:

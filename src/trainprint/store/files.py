@@ -9,13 +9,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
-from trainprint.core.errors import StoreError, UsageError
+from trainprint.core.errors import DamagedFileError, StoreError, UsageError
 
 
 class Entry(NamedTuple):
     path: str
     size: int
     modified: float
+    is_dead_link: bool = False
 
 
 class Files(Protocol):
@@ -89,9 +90,11 @@ class FolderFiles:
             with self._explained("read"):
                 return sorted(name for name in os.listdir(self._root / folder) if not name.startswith("."))
         except FileNotFoundError:
+            self._require_no_dead_link(folder)
             return []
 
     def walk(self, folder: str) -> list[Entry]:
+        self._require_no_dead_link(folder)
         entries = []
         with suppress(FileNotFoundError), self._explained("read"), os.scandir(self._root / folder) as listing:
             for found in listing:
@@ -102,7 +105,8 @@ class FolderFiles:
                     continue
                 with suppress(FileNotFoundError):
                     status = found.stat(follow_symlinks=False)
-                    entries.append(Entry(path, status.st_size, status.st_mtime))
+                    is_dead_link = found.is_symlink() and not os.path.exists(found)
+                    entries.append(Entry(path, status.st_size, status.st_mtime, is_dead_link))
         return sorted(entries)
 
     def delete(self, path: str) -> None:
@@ -119,9 +123,18 @@ class FolderFiles:
             os.link(draft, link)
             link.unlink()
 
+    def _require_no_dead_link(self, folder: str | Path) -> None:
+        """A folder on a disk that is away must not read as an empty one."""
+        for place in (path := self._root / folder, *path.parents):
+            if os.path.exists(place):
+                return
+            if os.path.islink(place):
+                raise DamagedFileError(describe_dead_link(str(place)))
+
     @contextmanager
     def _draft(self, folder: Path, content: bytes | Path) -> Iterator[Path]:
         """Write the content under a hidden name, which Parquet readers ignore."""
+        self._require_no_dead_link(folder)
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f".{uuid.uuid4().hex}.draft"
         try:
@@ -145,6 +158,10 @@ class FolderFiles:
             if verb == "read" and isinstance(error, FileNotFoundError):
                 raise
             raise StoreError(f"cannot {verb} the store '{self.location}': {error.strerror or error}") from error
+
+
+def describe_dead_link(path: str) -> str:
+    return f"the store's link {path} leads to {os.readlink(path)}, which is missing"
 
 
 def _sync_folder(folder: Path) -> None:

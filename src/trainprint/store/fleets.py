@@ -77,7 +77,7 @@ def fleet_rows(store: Store, fleet_id: str, table: pa.Table, rows: list[int]) ->
 def fleet_table(store: Store, fleet_id: str) -> pa.Table:
     path = fleet_path(fleet_id)
     table = parquet.decode_bounded(store.read_bytes(path, MAX_RECORD_BYTES), store.full_path(path), MAX_ROWS)
-    if not len(table) or not {"node", "name", "device", "verdict", "run"} <= set(table.column_names):
+    if not len(table) or not {"node", "name", "device", "verdict", "run", "baseline"} <= set(table.column_names):
         raise DamagedFileError(f"{store.full_path(path)} is not a judgement")
     return table
 

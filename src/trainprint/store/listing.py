@@ -26,6 +26,15 @@ def readable(read: Callable[[K], T], keys: Iterable[K], problems: list[StoreErro
             problems.append(error)
 
 
+def listed(store: Store, folder: str, problems: list[StoreError]) -> list[str]:
+    """Return the ids in a folder. One that cannot be read adds to `problems`."""
+    try:
+        return store.ids(folder)
+    except StoreError as error:
+        problems.append(error)
+        return []
+
+
 def readable_in_threads(read: Callable[[K], T], keys: Sequence[K], problems: list[StoreError]) -> Iterator[T]:
     """Do as `readable` does, in several threads. Waiting for a network and decoding Parquet release the GIL."""
     batches = (keys[start : start + _BATCH] for start in range(0, len(keys), _BATCH))

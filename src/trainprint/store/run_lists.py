@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from trainprint.core.errors import StoreError
 from trainprint.store import parquet
-from trainprint.store.fleets import fleet_ids, fleet_path
-from trainprint.store.listing import readable
+from trainprint.store.fleets import fleet_path
+from trainprint.store.listing import listed, readable
 from trainprint.store.records import new_id
 from trainprint.store.store import Store
 
@@ -38,7 +38,7 @@ def read_judged(store: Store, problems: list[StoreError]) -> Judged:
     # Another fleet check may just have replaced a file.
     if damage and all(map(store.files.exists, judged.sources)):
         problems += damage
-    if not judged.sources and (fleets := fleet_ids(store)):
+    if not judged.sources and (fleets := listed(store, "fleets", [])):
         # The first release kept no list. It had judged the runs that were both made and stored before its last check.
         checked = next(each.modified for each in store.files.walk("fleets") if each.path == fleet_path(fleets[-1]))
         judged.runs.update(run for run, stored in store.arrivals().items() if run < fleets[-1] and stored <= checked)

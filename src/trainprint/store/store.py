@@ -14,6 +14,7 @@ import pyarrow as pa
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did_you_mean
 from trainprint.store import claims, parquet, snapshots
 from trainprint.store.files import open_files
+from trainprint.store.holds import Hold
 from trainprint.store.records import ID_PATTERN, Check, Record, Run, id_floor, time_of
 
 R = TypeVar("R", bound=Record)
@@ -32,6 +33,7 @@ class Store:
     def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
         self.files = open_files(os.fspath(location or os.environ.get("TRAINPRINT_STORE") or "trainprint-store"))
         self.location = self.files.location
+        self._hold: Hold | None = None
         self._in_snapshots: dict[str, str] = {}
         """Where the snapshots that were read have their traces, by the paths that a stored run's would have."""
 
@@ -113,8 +115,19 @@ class Store:
                 order.insert(place, run_id)
         return order
 
+    @contextmanager
+    def holding_new_runs(self) -> Iterator[None]:
+        """Keep the runs that are added in this block from `prune`, until the block ends."""
+        with Hold(self.files) as self._hold:
+            try:
+                yield
+            finally:
+                self._hold = None
+
     def add_run(self, run: Run) -> None:
         """Call it after the run's traces and logs are in: this file is what makes the run visible."""
+        if self._hold:
+            self._hold.add([run.run])
         self.create_record(run_path(run.run), run)
         self.release_shared(run)
 

@@ -7,6 +7,8 @@ from typing import Literal
 
 from trainprint.core.errors import StoreError, UsageError
 from trainprint.store.baselines import move_path
+from trainprint.store.files import describe_dead_link
+from trainprint.store.lost_baselines import describe_loss, lost_moves
 from trainprint.store.parquet import NewerFormatError
 from trainprint.store.records import ID_PATTERN, Baseline, Check
 from trainprint.store.store import Store, run_path, shared_paths
@@ -28,11 +30,16 @@ def verify_store(
     store: Store, track: Callable[[list[str]], Iterable[str]] = lambda paths: paths
 ) -> tuple[int, list[Problem]]:
     """Return the number of files checked, and one problem for each bad file. `track` may show progress."""
-    paths = [entry.path for entry in store.files.walk("") if _is_visible_parquet(entry.path)]
-    if not paths:
+    entries = store.files.walk("")
+    paths = [entry.path for entry in entries if _is_visible_parquet(entry.path)]
+    dead_links = [entry.path for entry in entries if entry.is_dead_link]
+    if not paths and not dead_links:
         raise UsageError(f"there is nothing to verify in the store '{store.location}'")
     present = set(paths)
-    problems: dict[str, Problem] = {}
+    problems = {path: Problem(path, "missing", describe_dead_link(store.full_path(path))) for path in dead_links}
+    # Behind a dead link, nothing shows which baselines there are.
+    if not dead_links:
+        problems |= {path: Problem(path, "missing", describe_loss(store, path)) for path in lost_moves(store)}
 
     def is_unfinished(path: str) -> bool:
         return (match := _RUN.fullmatch(path)) is not None and match[1] in store.unfinished_runs()
@@ -50,7 +57,7 @@ def verify_store(
             continue
         for needed in absent:
             if (
-                needed not in problems
+                problems.keys().isdisjoint([needed, needed.partition("/")[0]])
                 and not is_unfinished(needed)
                 and not store.files.exists(needed)
                 and store.files.exists(path)

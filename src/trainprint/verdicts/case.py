@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trainprint.comparison.runs import Comparison
-from trainprint.core.errors import DamagedFileError
+from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.core.gx import Outcome
 from trainprint.core.places import Flip
 from trainprint.core.platform import FieldKind, field_kind
@@ -40,7 +40,7 @@ class Case:
     """The run, followed by its reruns."""
     disagreement: Comparison | None = None
     """The first comparison of the run with a rerun that is not equal."""
-    damage: DamagedFileError | None = None
+    damage: StoreError | None = None
 
     @property
     def reference_run(self) -> Run | None:

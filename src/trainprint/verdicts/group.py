@@ -14,11 +14,12 @@ from trainprint.core.verdict import Next
 from trainprint.store.baselines import Baselines, all_baselines
 from trainprint.store.history import moves
 from trainprint.store.listing import readable
+from trainprint.store.lost_baselines import require_newest_move
 from trainprint.store.records import Baseline, Run
 from trainprint.store.store import Store
 from trainprint.verdicts.policy import Policy
 from trainprint.verdicts.speed import Pace, pace_of
-from trainprint.verdicts.state import StateOf
+from trainprint.verdicts.state import FaultsOf
 from trainprint.verdicts.vote import QUORUM, Ballot, Incumbent, Reference, Relation, Trust, Vote, count_votes
 
 
@@ -42,7 +43,7 @@ class Group:
     store: Store
     policy: Policy
     attempts: Sequence[Attempt]
-    state_of: StateOf
+    faults_of: FaultsOf
     baselines: Baselines | None = None
     """The state of the workload's baselines when the group was read. It is None if that is damaged."""
     baseline: Baseline | None = None
@@ -106,7 +107,7 @@ class Group:
 
     def built_in_fails_on(self, run: Run) -> bool:
         """Say whether a built-in workload has an open fault on the run's device."""
-        faults = self.state_of(run.lead_node).open_faults
+        faults = self.faults_of(run.lead_node)
         on_device = [
             run_id for run_id, check in faults.items() if check.next is Next.DRAIN and check.device == run.device
         ]
@@ -179,20 +180,21 @@ def _identity(run: Run) -> str:
     return " ".join([run.fingerprint or "", *(rank.final_state or "" for rank in run.ranks)])
 
 
-def read_group(store: Store, attempts: Sequence[Attempt], policy: Policy, state_of: StateOf) -> Group:
+def read_group(store: Store, attempts: Sequence[Attempt], policy: Policy, faults_of: FaultsOf) -> Group:
     """Read the baseline that the attempts are compared with."""
     first = attempts[0].run
     try:
         baselines = Baselines.of(store, first.workload)
+        require_newest_move(store, baselines.key, baselines.number)
         if (baseline := baselines.nearest(first.platform)) is None:
-            return Group(store, policy, attempts, state_of, baselines)
+            return Group(store, policy, attempts, faults_of, baselines)
         run = store.run(baseline.run)
         if run.fingerprint != baseline.fingerprint:
             raise DamagedFileError(f"run {baseline.run} is not the one that was made the baseline")
     except DamagedFileError as error:
-        return Group(store, policy, attempts, state_of, damage=error)
+        return Group(store, policy, attempts, faults_of, damage=error)
     superseded = _superseded(baselines, baseline, [attempt.run for attempt in attempts])
-    return Group(store, policy, attempts, state_of, baselines, baseline, run, superseded=superseded)
+    return Group(store, policy, attempts, faults_of, baselines, baseline, run, superseded=superseded)
 
 
 def _is_related(known: Baseline, run: Run) -> bool:

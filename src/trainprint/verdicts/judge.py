@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 
+from trainprint.core.errors import StoreError
 from trainprint.core.places import Divergence
 from trainprint.core.verdict import Verdict
 from trainprint.store.baselines import Baselines
@@ -18,7 +19,7 @@ from trainprint.verdicts.notes import notes_for_one_run, notes_on
 from trainprint.verdicts.policy import Policy
 from trainprint.verdicts.reasons import reason
 from trainprint.verdicts.rules import Decision, Rule, decide, needs_rerun
-from trainprint.verdicts.state import NodeState, StateOf, node_states
+from trainprint.verdicts.state import FaultsOf, open_faults_of
 from trainprint.verdicts.suites import standard_outcomes
 
 _DRILL = "This is a drill: the fault was planted."
@@ -89,28 +90,33 @@ class JudgedCase:
         )
 
 
-def judge_group(store: Store, attempts: Sequence[Attempt], policy: Policy, state_of: StateOf) -> list[JudgedCase]:
+def judge_group(store: Store, attempts: Sequence[Attempt], policy: Policy, faults_of: FaultsOf) -> list[JudgedCase]:
     """Judge runs of one workload on one platform. The baseline stays as it is while any of them needs a rerun."""
     while True:
-        group = read_group(store, attempts, policy, state_of)
+        group = read_group(store, attempts, policy, faults_of)
         cases = [examine(group, attempt) for attempt in attempts]
         judged = [JudgedCase(case, decide(case.evidence)) for case in cases]
         # If another node has moved the baseline meanwhile, the runs must be compared with the new one.
-        if any(each.needs_rerun for each in judged) or _move_baseline(group, judged):
-            return judged
+        try:
+            if any(each.needs_rerun for each in judged) or _move_baseline(group, judged):
+                return judged
+        except StoreError as error:
+            return [_without_move(each, error) for each in judged]
 
 
 def judge(store: Store, attempt: Attempt, policy: Policy) -> Check | None:
     """Judge one run, or return None if it must be run again first. The caller stores the check."""
-    state_of = functools.cache(lambda node: node_states(store, [], node=node).get(node, NodeState()))
-    (judged,) = judge_group(store, [attempt], policy, state_of)
+    problems: list[StoreError] = []
+    faults_of = functools.cache(lambda node: open_faults_of(store, node, problems))
+    (judged,) = judge_group(store, [attempt], policy, faults_of)
     if judged.needs_rerun:
         return None
     case, subject = judged.case, judged.case.subject
     outcomes = [] if case.damage else standard_outcomes(subject.run, case.reference_run, subject.comparison)
     expectations = [asdict(outcome) for outcome in (*outcomes, *case.examined[0].expectations)]
     check = judged.to_check(new_id(), datetime.now(UTC))
-    notes = [*check.notes, *notes_for_one_run(check, case, state_of(check.node))]
+    notes = [*check.notes, *notes_for_one_run(check, case, faults_of(check.node))]
+    notes += [f"An earlier fault of the node may be hidden: {problem}." for problem in problems[:1]]
     return replace(check, expectations=expectations, notes=notes)
 
 
@@ -135,6 +141,13 @@ def _move_baseline(group: Group, judged: Sequence[JudgedCase]) -> bool:
     action, platform = ("inherit", runs[0].platform) if group.changes else ("confirm", baseline.platform)
     why = _why(group) if majority else f"run {runs[0].run} on {runs[0].lead_node} matched"
     return bool(group.baselines.move(group.baseline_run, platform, action=action, provisional=provisional, reason=why))
+
+
+def _without_move(judged: JudgedCase, error: StoreError) -> JudgedCase:
+    """A baseline that could not be stored changes no other verdict than the one that would announce it."""
+    if judged.decision.rule is not Rule.BASELINED:
+        return judged
+    return JudgedCase(replace(judged.case, damage=error), Decision(Rule.DAMAGED))
 
 
 def _create_baseline(baselines: Baselines, case: Case) -> bool:

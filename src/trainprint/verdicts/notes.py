@@ -1,13 +1,13 @@
 """The notes beside a verdict: what was not seen, not compared, or is worth knowing."""
 
 import shlex
+from collections.abc import Mapping
 
 from trainprint.core.verdict import Verdict
 from trainprint.store.records import Check
 from trainprint.verdicts.case import Case
 from trainprint.verdicts.rules import Decision, Rule
 from trainprint.verdicts.speed import pace_of, step_time
-from trainprint.verdicts.state import NodeState
 from trainprint.verdicts.vote import QUORUM
 
 STAYS_OPEN = "This stands until 'trainprint fleet clear'."
@@ -33,10 +33,10 @@ def notes_on(decision: Decision, case: Case, *, is_drill: bool) -> list[str]:
     return notes
 
 
-def notes_for_one_run(check: Check, case: Case, state: NodeState) -> list[str]:
+def notes_for_one_run(check: Check, case: Case, open_faults: Mapping[str, Check]) -> list[str]:
     """A fleet's table shows the node's open faults as rows of their own, and has no room for a command on each."""
     notes = []
-    if faults := [fault for run_id, fault in state.open_faults.items() if run_id not in (check.run, check.rerun)]:
+    if faults := [fault for run_id, fault in open_faults.items() if run_id not in (check.run, check.rerun)]:
         notes.append(
             f"An earlier corrupt verdict still stands against {check.node}, from run {faults[-1].run}. Once the node "
             f"is repaired: trainprint fleet clear {shlex.quote(check.node)} --reason TEXT"

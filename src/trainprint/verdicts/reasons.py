@@ -3,6 +3,7 @@
 import math
 from typing import Any, assert_never
 
+from trainprint.core.errors import DamagedFileError, LostBaselineError
 from trainprint.core.places import Flip
 from trainprint.core.platform import Changes
 from trainprint.core.verdict import Recurrence
@@ -71,10 +72,7 @@ def reason(decision: Decision, case: Case) -> str:
             mode = "" if run.workload.is_strict else " The run was not made with deterministic algorithms."
             return f"It differs from {_reference_name(case)} on the same platform. {difference}{mode}"
         case Rule.DAMAGED:
-            return (
-                f"{case.damage}. Nothing was compared. Restore the file, or else delete it, record a run on a node "
-                "that you trust, and make that run the baseline."
-            )
+            return _damaged(case)
         case Rule.UNFINISHED:
             return _unfinished(case)
         case Rule.SUPERSEDED:
@@ -179,6 +177,17 @@ def _replicas(decision: Decision, case: Case) -> str:
     elif decision.recurrence is Recurrence.PERSISTENT:
         sentences.append("A rerun gave the same bits.")
     return " ".join(sentences)
+
+
+def _damaged(case: Case) -> str:
+    if isinstance(case.damage, LostBaselineError):
+        return f"Nothing was compared: {case.damage}."
+    if not isinstance(case.damage, DamagedFileError):
+        return f"The workload has no baseline, and this run could not be made one: {case.damage}."
+    return (
+        f"{case.damage}. Nothing was compared. Restore the file, or else delete it, record a run on a node that you "
+        "trust, and make that run the baseline."
+    )
 
 
 def _unfinished(case: Case) -> str:

@@ -1,13 +1,14 @@
 """The present state of each node: what the stored verdicts and clears mean today."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainprint.core.errors import StoreError
 from trainprint.core.node_names import is_node_name
 from trainprint.core.verdict import Next, Verdict, worst
-from trainprint.store.fleets import Clear, fleet_ids, fleet_rows, fleet_table, read_clears
-from trainprint.store.listing import readable, readable_in_threads
+from trainprint.store.check_index import read_index
+from trainprint.store.fleets import Clear, fleet_rows, fleet_table, read_clears
+from trainprint.store.listing import listed, readable, readable_in_threads
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 
@@ -32,19 +33,33 @@ class NodeState:
         return worst(checks) if checks else None
 
 
-StateOf = Callable[[str], NodeState]
+FaultsOf = Callable[[str], Mapping[str, Check]]
+"""Takes a node, and returns its open faults."""
 
 
 def node_states(store: Store, problems: list[StoreError], *, node: str | None = None) -> dict[str, NodeState]:
     """Return the state of every node that has had a verdict, or only that of `node`."""
+    return _states(store, listed(store, "checks", problems), listed(store, "fleets", problems), problems, node)
+
+
+def open_faults_of(store: Store, node: str, problems: list[StoreError]) -> dict[str, Check]:
+    """Return one node's open faults. Only the files that hold a `corrupt` verdict on it are read."""
+    accusing = [entry for entry in read_index(store, problems, may_update=True) if node in entry.accused]
+    checks, fleets = (sorted(each.check for each in accusing if each.folder == name) for name in ("checks", "fleets"))
+    return _states(store, checks, fleets, problems, node).get(node, NodeState()).open_faults if accusing else {}
+
+
+def _states(
+    store: Store, check_ids: Sequence[str], fleet_ids: Sequence[str], problems: list[StoreError], node: str | None
+) -> dict[str, NodeState]:
     states: dict[str, NodeState] = {}
     for clear in read_clears(store, problems):
         state = states.setdefault(clear.node, NodeState())
         if not clear.by_majority:
             state.last_clear = clear
         state.cleared_runs.update(clear.runs)
-    alone = list(readable_in_threads(store.check, store.ids("checks"), problems))
-    in_fleets = list(_fleet_checks(store, problems, node))
+    alone = list(readable_in_threads(store.check, check_ids, problems))
+    in_fleets = list(_fleet_checks(store, fleet_ids, problems, node))
     for check in sorted([*alone, *in_fleets], key=lambda check: check.check):
         for name, own in _by_node(store, check, node):
             _apply(states.setdefault(name, NodeState()), own)
@@ -84,7 +99,9 @@ def _apply(state: NodeState, check: Check) -> None:
         state.latest[check.name, check.device.name] = check
 
 
-def _fleet_checks(store: Store, problems: list[StoreError], node: str | None) -> Iterator[Check]:
+def _fleet_checks(
+    store: Store, fleet_ids: Sequence[str], problems: list[StoreError], node: str | None
+) -> Iterator[Check]:
     """Yield every `corrupt` row, and the newest row on each node, workload and device. Building all would be slow."""
     seen: set[tuple[str, ...]] = set()
 
@@ -99,5 +116,5 @@ def _fleet_checks(store: Store, problems: list[StoreError], node: str | None) ->
         seen.update(key[:3] for key in keys)
         return fleet_rows(store, fleet_id, table, rows)
 
-    for checks in readable(news_in, reversed(fleet_ids(store)), problems):
+    for checks in readable(news_in, reversed(fleet_ids), problems):
         yield from checks
