@@ -44,7 +44,9 @@ def test_first_runs_race_their_embedded_servers_and_leave_a_history(tmp_path, mo
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, cwd=tmp_path, env=variables | more, **pipes)
 
-    outputs = [process.communicate() for process in [start(f"node=n{{{number}}}") for number in range(2)]]
+    # Prefect reads braces in a run's name as a template.
+    processes = [start("name='e{0}'", f"node=n{number}") for number in range(2)]
+    outputs = [process.communicate() for process in processes]
     assert [errors for _, errors in outputs] == [""] * 2
     assert sorted(json.loads(out)["verdict"] for out, _ in outputs) == ["baselined", "match"]
 
@@ -62,7 +64,7 @@ def test_first_runs_race_their_embedded_servers_and_leave_a_history(tmp_path, mo
             "FAILED",
             "corrupt: First difference at step 2,",
         )
-        assert sorted(runs) == [f"encoder on n{{{number}}}" for number in range(2)]
+        assert sorted(runs) == [f"e{{0}} on n{number}" for number in range(2)]
         for run in runs.values():
             own = {"flow_runs": {"id": {"any_": [run["id"]]}}}
             tasks = {(task["name"], task["state_type"]) for task in read("task_runs", **own)}

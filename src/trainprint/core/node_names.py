@@ -18,6 +18,6 @@ def require_node_name(name: str) -> str:
     if not isinstance(name, str) or not is_node_name(name):
         raise UsageError(
             f"{quote(str(name))} is not the name of one node, and a scheduler could drain others by it. "
-            "A name has no white space, brackets, commas, semicolons or '*', and is not ALL."
+            "A name has no white space, brackets, braces, commas, semicolons or '*', and is not ALL."
         )
     return name
