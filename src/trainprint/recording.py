@@ -127,7 +127,8 @@ class Recording:
         self._store.files.require_writable()
         self._folder = Path(tempfile.mkdtemp(prefix="trainprint-"))
         self._process_id = os.getpid()
-        platform = PlatformReader(sources=Sources())
+        self._sources = Sources(str(self._folder))
+        platform = PlatformReader(sources=self._sources)
         platform.see_optimizers(self._optimizers)
         self._recorder = recorder = Recorder(self._plan, Spool(self._folder), platform)
         recorder.summary.local_ranks = 1
@@ -138,6 +139,7 @@ class Recording:
         self._publisher = Publisher(self._folder)
         self._publisher.describe(self._store.location, self._draft().to_json())
         self._hooks.install()
+        self._sources.start()
         interruptions.listen(self._on_signal)
         return self
 
@@ -145,6 +147,7 @@ class Recording:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._hooks.remove()
+        self._sources.stop()
         if os.getpid() != self._process_id:
             # The run belongs to the process that this one was forked from.
             return

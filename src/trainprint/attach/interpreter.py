@@ -1,5 +1,6 @@
 """What happens as the script's interpreter starts. It imports neither torch nor NumPy before the script does."""
 
+import atexit
 import importlib.util
 import os
 import sys
@@ -16,9 +17,9 @@ from trainprint.recorder.sources import Sources
 
 def attach() -> None:
     plan = Plan.load(os.environ[JOB_VARIABLE])
-    sources = Sources(ignored_folder=plan.folder)
-    sources.watch_opened_files()
-    sources.add_data(word.rpartition("=")[2] for word in sys.orig_argv[1:])
+    sources = Sources(plan.folder, first_run_started=plan.first_run_started)
+    sources.start(script_arguments=sys.orig_argv[1:])
+    atexit.register(sources.stop)
 
     def watch_torch() -> None:
         from trainprint.attach.script import ScriptRecording

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import print_fields, print_line, print_table, warn, whole_number
+from trainprint.core.platform import FieldKind, field_kind
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -85,7 +86,7 @@ def _format_status(run: "Run") -> str:
 
 def _without_long_lists(platform: Mapping[str, Any]) -> dict[str, Any]:
     """A framework that is not installed as a package brings thousands of modules."""
-    fields = dict(platform)
+    fields = {name: value for name, value in platform.items() if field_kind(name) is not FieldKind.NOTE}
     for family in ("module", "package"):
         if len(names := [name for name in fields if name.startswith(f"{family}:")]) > _MAX_IMPORTS_SHOWN:
             for name in names[_MAX_IMPORTS_SHOWN:]:

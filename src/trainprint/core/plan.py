@@ -51,6 +51,9 @@ class Plan:
     operators: dict[str, Any] | None = None
     """`step`: digest every operator of that step; `sample`: with some elements; `keep`: save that [rank, position]."""
 
+    first_run_started: float | None = None
+    """In a repeat of a job, when its first run began, in seconds since the epoch."""
+
     def save(self) -> None:
         Path(self.folder, "plan.json").write_text(json.dumps(asdict(self)))
 

@@ -12,6 +12,7 @@ from trainprint.diagnosis.repeat import train_and_store
 from trainprint.launch.execution import Execution
 from trainprint.store.records import Run
 from trainprint.store.store import Store
+from trainprint.verdicts.causes import explain_leftovers
 
 # Cheapest first. Seeds cost nothing, deterministic algorithms some speed, and one thread most.
 REMEDIES = {
@@ -104,12 +105,17 @@ class Auditor:
         plain = self._trial(self._settings, (), self._runs, self._store)
         ids = [run.run for run in plain.runs]
         self._notes += plain.runs[0].notes
+        leftovers = explain_leftovers(plain.runs[0], plain.runs[1:])
         if plain.failure:
-            return Audit(None, f"Run {len(ids)} did not finish: {plain.failure}.", ids, notes=self._notes)
+            reason = " ".join(filter(None, [f"Run {len(ids)} did not finish: {plain.failure}.", leftovers]))
+            return Audit(None, reason, ids, notes=self._notes)
         if any(run.nonfinite for run in plain.runs):
             self._notes.append("There is NaN or infinity in the loss or the weights.")
         if plain.disagreement is None:
             result = Audit(True, f"{len(ids)} runs in fresh processes agree in every digest.", ids)
+        elif leftovers:
+            reason = f"The runs disagree. {plain.disagreement.reason} {leftovers} If it is only a cache, audit again."
+            result = Audit(False, reason, ids, plain.disagreement.divergence)
         else:
             remedies, outcome = self._find_remedies()
             lines = [line.format(seed=self._settings.seed) for name in remedies for line in REMEDIES[name]]
@@ -166,7 +172,10 @@ class Auditor:
             label = f"run {len(runs) + 1} of up to {count}" + (f" with {' and '.join(remedies)}" if remedies else "")
             announce(label)
             is_first = store is self._store and not runs
-            with Execution(settings, remedies=remedies, variables=variables, show_output=is_first) as execution:
+            first_run = runs[0].run if runs else None
+            with Execution(
+                settings, first_run=first_run, remedies=remedies, variables=variables, show_output=is_first
+            ) as execution:
                 runs.append(train_and_store(execution, label, data_from=self._store, into=store))
             if not runs[-1].complete:
                 break

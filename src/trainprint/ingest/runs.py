@@ -11,10 +11,11 @@ from trainprint.comparison.replicas import find_split, find_split_of_weights
 from trainprint.core.context import Context
 from trainprint.core.engine_settings import EngineSettings
 from trainprint.core.places import Device, Rank, ReplicaSplit
-from trainprint.core.platform import FieldKind, Platform, field_kind
+from trainprint.core.platform import INSTALLED, UNFINISHED, FieldKind, Platform, field_kind
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.ingest.traces import RankResult, write_trace
 from trainprint.metrics.summary import summarize_times
+from trainprint.recorder.shared_paths import LEFT_BY_FIRST_RUN, SharedPaths
 from trainprint.recorder.sink import Summary
 from trainprint.recorder.spool import read_blocks, read_summaries
 from trainprint.store.records import Run, Status
@@ -42,6 +43,8 @@ def ingest_run(store: Store, folder: Path, draft: Run, *, warmup: int, engine: E
     recorded = _trainers([(summary, spool) for summary, spool in processes if not summary.is_unseen_fork])
     results = [write_trace(store, summary, spool, draft.run) for summary, spool in recorded]
     run = complete_run(draft, results, warmup=warmup, engine=engine)
+    if left := SharedPaths(folder, LEFT_BY_FIRST_RUN).read():
+        run = replace(run, context=replace(run.context or Context(), left_by_first_run=sorted(left)))
     return replace(
         run, replica_split=_replica_split(StoredTrace(store, run), [each.summary for each in results], engine)
     )
@@ -103,6 +106,7 @@ def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: 
         context = replace(context, relaxed_flags=[])
     elif context.relaxed_flags:
         notes.append(f"The training relaxed torch's determinism, with {' and '.join(context.relaxed_flags)}.")
+    unfinished = {UNFINISHED: True} if status != "complete" and INSTALLED in lead.platform else {}
     return replace(
         draft,
         status=status,
@@ -110,7 +114,7 @@ def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: 
         workload=WorkloadSpec(
             draft.workload, ranks=lead.world_size, recorded_ranks=recorded_ranks, first_step=lead.first_step
         ),
-        platform=Platform(lead.platform | other_ranks | draft.platform),
+        platform=Platform(lead.platform | other_ranks | unfinished | draft.platform),
         device=Device.from_json(lead.device),
         fingerprint=run_fingerprint(ranks),
         first_step=lead.first_step,
@@ -138,11 +142,12 @@ def _with_place(result: RankResult, engine: EngineSettings | None) -> Rank:
 def _unlike(summaries: list[Summary], *, with_data: bool = True) -> str | None:
     """Say how the platforms of the other ranks differ from the first's."""
     lead = summaries[0].platform
+    ignored = [FieldKind.NOTE] if with_data else [FieldKind.NOTE, FieldKind.DATA]
     differences = [
         f"rank {summary.rank} has {name}={value}"
         for summary in summaries[1:]
         for name, value in summary.platform.items()
-        if lead.get(name, value) != value and (with_data or field_kind(name) is not FieldKind.DATA)
+        if lead.get(name, value) != value and field_kind(name) not in ignored
     ]
     return "; ".join(differences) or None
 

@@ -28,9 +28,9 @@ from trainprint.launch.plans import make_plan
 from trainprint.launch.processes import Ending
 from trainprint.launch.ranks import Launcher, Ranks
 from trainprint.launch.scratch import removed_afterwards
-from trainprint.recorder.sources import hash_paths
+from trainprint.recorder.hashing import hash_paths
 from trainprint.recorder.spool import SPOOL_SUFFIX, newest_step, read_summaries
-from trainprint.store.records import Run, new_id
+from trainprint.store.records import Run, new_id, time_of
 from trainprint.store.store import Store
 from trainprint.training.job import DATA_FILE, Job
 
@@ -54,13 +54,18 @@ class Execution:
         settings: Settings,
         *,
         rerun_of: str | None = None,
+        first_run: str | None = None,
         remedies: Collection[str] = (),
         operators: dict[str, Any] | None = None,
         variables: Mapping[str, str | None] = {},
         show_output: bool = True,
         multi_node_job: MultiNodeJob | None = None,
     ) -> None:
-        """`remedies` are imposed on top of the settings. `variables` are set in the environment, or unset if None."""
+        """`remedies` are imposed on top of the settings. `variables` are set in the environment, or unset if None.
+
+        `first_run` is an earlier run of the same job, whose output this one should not read. It defaults to `rerun_of`.
+        """
+        self._first_run = first_run or rerun_of
         # A repeat must not overwrite what the first execution saved.
         self.settings = settings.model_copy(update={"checkpoint": CheckpointSettings()}) if rerun_of else settings
         self._rerun_of, self._remedies, self._operators = rerun_of, remedies, operators
@@ -86,6 +91,7 @@ class Execution:
                 self.settings,
                 self.folder,
                 is_rerun=self._rerun_of is not None,
+                first_run_started=time_of(self._first_run) if self._first_run else None,
                 remedies=self._remedies,
                 operators=self._operators,
             )

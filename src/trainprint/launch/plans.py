@@ -11,7 +11,13 @@ _STRICT = ("seed", "hash_seed", "deterministic_algorithms")
 
 
 def make_plan(
-    settings: Settings, folder: Path, *, is_rerun: bool, remedies: Collection[str], operators: dict[str, Any] | None
+    settings: Settings,
+    folder: Path,
+    *,
+    is_rerun: bool,
+    remedies: Collection[str],
+    operators: dict[str, Any] | None,
+    first_run_started: float | None = None,
 ) -> Plan:
     imposed = {*remedies, *(_STRICT if settings.determinism == "strict" else ())}
     if settings.workload:
@@ -31,6 +37,7 @@ def make_plan(
         pin_threads=single_thread,
         fault=_fault(settings, is_rerun),
         operators=operators,
+        first_run_started=first_run_started,
     )
 
 

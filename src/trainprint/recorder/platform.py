@@ -23,10 +23,18 @@ _MODEL_LIBRARIES = ("transformers", "torchao")
 class PlatformReader:
     """Describes the platform of a built-in workload, a script or a user's loop. core/platform.py lists the fields."""
 
-    def __init__(self, own_fields: Callable[[], Mapping[str, Any]] = dict, sources: Sources | None = None) -> None:
-        """`sources` is given where the training loop is the user's, and adds their code, data and optimizer."""
-        self._own_fields, self._sources = own_fields, sources
+    def __init__(
+        self,
+        own_fields: Callable[[], Mapping[str, Any]] = dict,
+        sources: Sources | None = None,
+        *,
+        has_users_loop: bool = True,
+    ) -> None:
+        """`sources` is given where the user's code runs. If the loop is theirs too, it adds to the platform."""
+        self._own_fields, self._sources, self._has_users_loop = own_fields, sources, has_users_loop
         self._optimizer_fields: dict[str, Any] = {}
+        self.context: dict[str, Any] = {}
+        """The fields of a `Context` that were found when the platform was last read."""
 
     def read(self, device: torch.device, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
         return _machine_fields(device) | self.of_training(optimizers)
@@ -35,8 +43,12 @@ class PlatformReader:
         """Return the fields that can grow while the training runs, as it imports modules and opens files."""
         if self._sources is None:
             return dict(self._own_fields())
-        self.see_optimizers(optimizers)
-        return {**self._own_fields(), **self._optimizer_fields, **self._sources.describe()}
+        fields, context = self._sources.describe()
+        self.context = {name: found for name, found in context.to_json().items() if name != "relaxed_flags"}
+        if self._has_users_loop:
+            self.see_optimizers(optimizers)
+            return {**self._own_fields(), **self._optimizer_fields, **fields}
+        return dict(self._own_fields())
 
     def see_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         """Keep their settings as they are when first seen. A script may take its hyperparameters from anywhere."""

@@ -276,6 +276,7 @@ class Recorder:
         if self._fault:
             summary.fault_problem = self._fault.problem()
         summary.platform |= self._platform.of_training(self.optimizers)
+        summary.context |= self._platform.context
         self._sink.save(summary)
         self._sink.close()
 
@@ -351,6 +352,7 @@ class Recorder:
 
     def _describe(self) -> None:
         self.summary.platform = self._platform.read(self._device, self.optimizers)
+        self.summary.context |= self._platform.context
         self._sink.save(self.summary)
 
 

@@ -11,12 +11,13 @@ import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.core.job_dir import ANSWER, LOST_CONTACT, ROLL_CALL, JobDir, RankInfo
 from trainprint.core.plan import Plan
 from trainprint.recorder.sink import Summary
+from trainprint.recorder.sources import Sources
 from trainprint.recorder.spool import Spool
 
 if TYPE_CHECKING:
@@ -57,10 +58,13 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     recorder = None
     try:
+        sources = _watch_users_code(job.settings, plan)
         workload = build_workload(job.settings)
         prepared = parquet.decode((folder / DATA_FILE).read_bytes(), "the prepared data") if job.data_hash else None
         training = Training(job.settings, workload, prepared, parallelism)
-        recorder = training.build_recorder(plan, Spool(folder), {"data": job.data_hash, **_users_code(job.settings)})
+        # An edit to a user's own workload changes the platform, even if its revision stays the same.
+        users_code = sources.describe()[0] if sources else {}
+        recorder = training.build_recorder(plan, Spool(folder), {"data": job.data_hash, **users_code}, sources)
         hooks = Hooks(recorder)
         trace_operators(recorder, hooks)
         hooks.install()
@@ -116,12 +120,15 @@ def build_workload(settings: "Settings") -> "Workload":
     return validated(kind, "workload", described.options)
 
 
-def _users_code(settings: "Settings") -> dict[str, Any]:
-    """Describe the code of a user's own workload, so that an edit changes the platform even with the same revision."""
-    from trainprint.recorder.sources import Sources
-
+def _watch_users_code(settings: "Settings", plan: Plan) -> Sources | None:
+    """Begin to note what a user's own workload reads. Return None for a built-in one."""
     assert settings.workload is not None
-    return {} if settings.workload.target.startswith("trainprint.") else Sources().describe()
+    if settings.workload.target.startswith("trainprint."):
+        return None
+    folders = [str(settings.config_dir)] if settings.config_dir else []
+    sources = Sources(plan.folder, first_run_started=plan.first_run_started, users_folders=folders)
+    sources.start()
+    return sources
 
 
 def _failure(error: Exception) -> tuple[str, str]:

@@ -19,6 +19,7 @@ from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.platform import PlatformReader
 from trainprint.recorder.recorder import Recorder
 from trainprint.recorder.sink import Sink
+from trainprint.recorder.sources import Sources
 from trainprint.training import checkpoints
 from trainprint.training.memory import require_fit
 from trainprint.training.parallelism import Parallelism
@@ -76,12 +77,15 @@ class Training:
         if self.last_step < self.first_step:
             raise UsageError(f"{settings.resume} is at step {self.first_step - 1} already: raise steps or epochs")
 
-    def build_recorder(self, plan: Plan, sink: Sink, platform: dict[str, Any]) -> Recorder:
+    def build_recorder(
+        self, plan: Plan, sink: Sink, platform: dict[str, Any], sources: Sources | None = None
+    ) -> Recorder:
         if source := self.settings.resume or self.settings.init_from:
             with source.open("rb") as file:
                 platform = platform | {"checkpoint": hashlib.file_digest(file, "sha256").hexdigest()[:16]}
         plan = replace(plan, first_step=self.first_step, last_step=self.last_step)
-        recorder = Recorder(plan, sink, PlatformReader(lambda: self.precision.platform() | platform))
+        reader = PlatformReader(lambda: self.precision.platform() | platform, sources, has_users_loop=False)
+        recorder = Recorder(plan, sink, reader)
         recorder.summary.host = self.parallelism.rank_info.node
         recorder.summary.metrics["dataset"] = self.dataset.name
         recorder.models.adopt(self.model)

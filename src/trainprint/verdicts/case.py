@@ -98,7 +98,10 @@ class Case:
 
     @cached_property
     def causes(self) -> Causes:
-        return likely_causes(self.reference_run, self.subject.run)
+        run, baseline = self.subject.run, self.group.baseline
+        known_data = baseline.platform.get("data") if baseline and baseline.run == self.reference.run else None
+        data_is_known = known_data is not None and known_data == run.platform.get("data")
+        return likely_causes(self.reference_run, run, data_is_known=data_is_known)
 
     @property
     def flip(self) -> Flip | None:

@@ -9,7 +9,7 @@ from trainprint.core.platform import Changes
 from trainprint.core.verdict import Recurrence
 from trainprint.store.records import Run
 from trainprint.verdicts.case import Case
-from trainprint.verdicts.causes import name_some
+from trainprint.verdicts.causes import explain_leftovers
 from trainprint.verdicts.rules import Blame, Decision, Rule
 from trainprint.verdicts.speed import step_time
 from trainprint.verdicts.vote import QUORUM, Relation
@@ -195,8 +195,9 @@ def _unfinished(case: Case) -> str:
         if not run.complete:
             failure = describe_failure(run, "run" if run is case.attempt.run else "rerun")
             comparison = case.subject.comparison
-            difference = f" {comparison.reason}" if comparison and comparison.origin == "computation" else ""
-            return failure + difference + _where_logs_are(case, run)
+            difference = comparison.reason if comparison and comparison.origin == "computation" else None
+            leftovers = explain_leftovers(case.attempt.run, case.attempt.reruns)
+            return " ".join(filter(None, [failure, difference, leftovers])) + _where_logs_are(case, run)
     if case.attempt.run.dry:
         return "A dry run takes one step, which is too little to pass. Run again without dry_run."
     assert case.reference_run is not None
@@ -265,11 +266,8 @@ def _drift(decision: Decision, case: Case) -> str:
 
 
 def _why_runs_disagree(case: Case) -> str:
-    if left := [path for run in case.attempt.reruns if run.context for path in run.context.left_by_first_run]:
-        return (
-            f"The rerun read {name_some(sorted(set(left)))}, which the first run wrote. Give each run a fresh "
-            "folder for what it saves: {run_dir} in the command stands for one."
-        )
+    if leftovers := explain_leftovers(case.attempt.run, case.attempt.reruns):
+        return leftovers
     sentences = case.causes.sentences(only_known=False)
     if case.disagreement and case.disagreement.origin == "computation" and case.evidence.strict:
         sentences.append("The cause is unknown, and the hardware is not ruled out.")
