@@ -26,6 +26,7 @@ every: 1
 kinds: null # all
 first_step: 1
 dry_run: false
+calibrate: false # keep what diff needs of this run
 timeout: 900
 duration: null # of a soak: 90s, 30m, 2h
 orchestrator: prefect

@@ -1,15 +1,18 @@
 """The sequences of tasks behind `record`, `run` and `check`. driver.py runs them with or without Prefect."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from trainprint.core.errors import StoreError, TrainprintError, UsageError
+from trainprint.core.errors import DamagedFileError, StoreError, TrainprintError, UsageError
 from trainprint.core.progress import announce
 from trainprint.core.verdict import Verdict
 from trainprint.datasets.cache import PreparedData
+from trainprint.diffing.drift import diff_if_first_to_drift
 from trainprint.launch.execution import Execution
 from trainprint.store.records import Check, Run
 from trainprint.store.store import Store
 from trainprint.tasks.checking import check_against_baseline, report
+from trainprint.tasks.diffing import calibrate, diff_against_baseline
 from trainprint.tasks.soaking import soak
 from trainprint.tasks.training import prepare_data, store_fingerprints, train
 from trainprint.verdicts import suites
@@ -19,7 +22,13 @@ from trainprint.verdicts.policy import Policy
 def record_chain(execution: Execution, store: Store) -> Run:
     if execution.settings.duration:
         raise UsageError("duration soaks a device against its baseline, which only 'trainprint run' does")
-    return store.run(_record(execution, store, prepare_data(execution.settings, store), "training"))
+    run = store.run(_record(execution, store, prepare_data(execution.settings, store), "training"))
+    _calibrate_if_asked(execution, store, run.run)
+    if execution.multi_node_job is None:
+        # The run is recorded, whatever has become of its baseline. The fleet's judgement reports that.
+        with suppress(DamagedFileError):
+            diff_if_first_to_drift(store, run)
+    return run
 
 
 def run_chain(execution: Execution, store: Store) -> Check:
@@ -57,7 +66,16 @@ def _train_until_judged(execution: Execution, store: Store, data: PreparedData |
             if check is None or check.verdict is not Verdict.CORRUPT:
                 raise
             return replace(check, notes=[*check.notes, f"The rerun could not be stored: {error}"])
+    _calibrate_if_asked(execution, store, run_ids[0])
+    if check.diff and check.diff.result == "inconclusive" and check.baseline and execution.multi_node_job is None:
+        diff_against_baseline(store, check.baseline, run_ids[0])
+        return check_against_baseline(store, run_ids, policy, can_rerun=False) or check
     return check
+
+
+def _calibrate_if_asked(execution: Execution, store: Store, run_id: str) -> None:
+    if execution.settings.calibrate and store.run(run_id).complete:
+        calibrate(store, run_id)
 
 
 def _record(execution: Execution, store: Store, data: PreparedData | None, label: str) -> str:

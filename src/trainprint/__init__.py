@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 from trainprint.core.errors import TrainprintError
 
 if TYPE_CHECKING:
+    from trainprint.calls import check, diff, runs, trace
     from trainprint.comparison.runs import compare
     from trainprint.digests.tensors import digest
     from trainprint.metrics.collector import MetricCollector
     from trainprint.recording import record
 
 __version__ = "0.1.0"
-__all__ = ["MetricCollector", "TrainprintError", "compare", "digest", "record"]
+__all__ = ["MetricCollector", "TrainprintError", "check", "compare", "diff", "digest", "record", "runs", "trace"]
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
     "MetricCollector": "trainprint.metrics.collector",
+    **dict.fromkeys(("check", "diff", "runs", "trace"), "trainprint.calls"),
     "compare": "trainprint.comparison.runs",
     "digest": "trainprint.digests.tensors",
     "record": "trainprint.recording",

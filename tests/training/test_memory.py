@@ -17,8 +17,8 @@ def limit_memory(tmp_path, monkeypatch):
         (tmp_path / file).write_text(f"{size}\n")
         (tmp_path / "own").write_text(f"3:cpu:/other\n{entry}\n")
 
-    monkeypatch.setattr(memory, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("trainprint.core.memory.CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr("trainprint.core.memory.OWN_CGROUPS", tmp_path / "own")
     return limit
 
 

@@ -27,6 +27,12 @@ class ScriptRecording:
 
     def install(self) -> None:
         trace_operators(self._recorder, self._hooks)
+        if self._plan.sketches:
+            from trainprint.sketches.alterations import alter_process
+            from trainprint.sketches.sketcher import Sketcher
+
+            alter_process(self._plan)
+            self._recorder.observer = Sketcher(self._recorder, self._hooks.other_models.alive)
         self._hooks.install()
         atexit.register(self._close)
 

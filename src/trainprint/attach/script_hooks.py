@@ -22,7 +22,7 @@ class ScriptHooks(Hooks):
     def __init__(self, recorder: Recorder, after_step: Callable[[], None]) -> None:
         super().__init__(recorder, self._step_ended)
         self._then = after_step
-        self._other_models, self._replication = OtherModels(), Replication()
+        self.other_models, self._replication = OtherModels(), Replication()
         self._models_at_last_step: list[Model] = []
         """These keep their tensors alive, since a script's models are often gone by the time that it exits."""
         self._replicated: set[Model] = set()
@@ -32,10 +32,10 @@ class ScriptHooks(Hooks):
 
     def install(self) -> None:
         super().install()
-        self._call_after(nn.Module, "__init__", self._other_models.see)
+        self._call_after(nn.Module, "__init__", self.other_models.see)
         # A deep copy or an unpickled module is never initialised.
-        self._call_after(nn.Module, "__setstate__", self._other_models.see)
-        self._undo.callback(register_module_parameter_registration_hook(self._other_models.see_parameter).remove)
+        self._call_after(nn.Module, "__setstate__", self.other_models.see)
+        self._undo.callback(register_module_parameter_registration_hook(self.other_models.see_parameter).remove)
         self._call_after(nn.parallel.DistributedDataParallel, "__init__", self._replication.see_wrapper)
         self._call_after(Optimizer, "__init__", self._see_optimizer)
 
@@ -45,7 +45,7 @@ class ScriptHooks(Hooks):
             if self._has_optimizer:
                 self._recorder.note("The weights changed, but no optimizer stepped, so the whole training is one step.")
             self._end_manual_step(self._manual_updates, is_last=True)
-        self._recorder.add_final_state([*self._models_at_last_step, *self._other_models.alive()])
+        self._recorder.add_final_state([*self._models_at_last_step, *self.other_models.alive()])
 
     def _call_after(self, owner: type, name: str, callback: Callable[[Any], None]) -> None:
         def wrap(original: Any) -> Any:
@@ -70,7 +70,7 @@ class ScriptHooks(Hooks):
     def _after_any_step(self) -> None:
         recorder = self._recorder
         trained = [model for model in recorder.models.known if model.trained]
-        self._models_at_last_step = [*trained, *self._other_models.alive()]
+        self._models_at_last_step = [*trained, *self.other_models.alive()]
         if recorder.summary.world_size > 1 and not self._replicated.issuperset(trained):
             self._replicated.update(trained)
             self._replication.add([pair for model in trained for pair in model.parameters()])

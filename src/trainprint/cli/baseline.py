@@ -59,10 +59,11 @@ def _list(args: argparse.Namespace) -> int:
 
 def _promote(args: argparse.Namespace) -> int:
     from trainprint.store.baselines import promote
+    from trainprint.store.references import find_run
     from trainprint.store.store import Store
 
     store = Store(args.store)
-    baseline = promote(store, store.find_run(args.run), args.reason)
+    baseline = promote(store, find_run(store, args.run), args.reason)
     words = f"Run {baseline.run} is now the baseline of '{baseline.name}' on its platform (move {baseline.number})."
     emit(args, _as_json(baseline), lambda console: print_line(console, words))
     return 0

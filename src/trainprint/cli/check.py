@@ -7,7 +7,8 @@ from trainprint.cli.jobs import add_overrides, read_check_settings
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.verdict_view import draw_check, draw_comparison
 
-RUN_HELP = "an id, a prefix of one, 'latest' or 'NAME@latest'"
+RUN_HELP = "an id, a prefix of one, 'latest', 'NAME@latest' or 'NAME@baseline'"
+RUN_OR_ARCHIVE_HELP = f"{RUN_HELP}, or an archive that holds one run"
 
 
 def register(commands: Commands) -> None:
@@ -17,17 +18,18 @@ def register(commands: Commands) -> None:
     compare = add_command(
         commands, "compare", _compare, "Say whether two stored runs are equal, and where they first differ."
     )
-    compare.add_argument("first", metavar="A", help=RUN_HELP)
-    compare.add_argument("second", metavar="B", help=RUN_HELP)
+    compare.add_argument("first", metavar="A", help=RUN_OR_ARCHIVE_HELP)
+    compare.add_argument("second", metavar="B", help=RUN_OR_ARCHIVE_HELP)
 
 
 def _check(args: argparse.Namespace) -> int:
     from trainprint.flows.chains import check_chain
+    from trainprint.store.references import find_run
     from trainprint.store.store import Store
     from trainprint.verdicts.policy import Policy
 
     policy, store = Policy.of(read_check_settings(args)), Store(args.store)
-    check = check_chain(store, store.find_run(args.run), policy)
+    check = check_chain(store, find_run(store, args.run), policy)
     emit(args, check.to_json(), partial(draw_check, check))
     return check.exit_code
 

@@ -47,10 +47,11 @@ def _explain(args: argparse.Namespace) -> int:
     from trainprint.diagnosis.explain import default_counterpart, explain
     from trainprint.diagnosis.replay import Replayer
     from trainprint.launch.scratch import scratch_folder
+    from trainprint.store.references import find_run
     from trainprint.store.store import Store
 
     store = Store(args.store)
-    run = store.find_run(args.run)
+    run = find_run(store, args.run)
     with scratch_folder() as scratch:
         replayer = Replayer(store, Store(scratch), args.script)
         if args.save_step is not None:
@@ -59,7 +60,7 @@ def _explain(args: argparse.Namespace) -> int:
                 args, {"run": run.run, "step": args.save_step, "path": path}, partial(print_line, text=f"Saved {path}")
             )
             return 0
-        against = store.find_run(args.against) if args.against else default_counterpart(store, run)
+        against = find_run(store, args.against) if args.against else default_counterpart(store, run)
         explanation = explain(replayer, run, against, (args.output or Path(f"explain-{run.run}")).absolute())
     emit(args, asdict(explanation), partial(_draw_explanation, explanation))
     return 0 if explanation.found else 3

@@ -20,6 +20,7 @@ from trainprint.core.offline import switch_off_telemetry
 _COMMAND_MODULES: list[str] = [
     "run",
     "check",
+    "diff",
     "diagnose",
     "selftest",
     "runs",

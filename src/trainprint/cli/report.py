@@ -54,10 +54,11 @@ def _runs_page(store: "Store", references: list[str], problems: list[StoreError]
     from trainprint.comparison.runs import compare_stored
     from trainprint.report import pages
     from trainprint.store.listing import checks_of
+    from trainprint.store.references import find_run
 
     if len(references) > 2:
         raise UsageError("a report is on one run, or on two")
-    first, *others = map(store.find_run, references)
+    first, *others = (find_run(store, reference) for reference in references)
     if others:
         return pages.comparison_page(store, first, others[0], compare_stored(store, first, others[0]))
     checks = checks_of(store, first, problems)

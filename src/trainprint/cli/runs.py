@@ -27,7 +27,7 @@ def register(commands: Commands) -> None:
     runs.add_argument("--node", help="only the runs on this node")
     runs.add_argument("--limit", type=whole_number, metavar="N", help="only the newest N")
     show = add_command(commands, "show", _show, "Show one run, with its checks.")
-    show.add_argument("run", metavar="RUN", help="an id, a prefix of one, latest or NAME@latest")
+    show.add_argument("run", metavar="RUN", help="an id, a prefix of one, latest, NAME@latest or NAME@baseline")
 
 
 def _list(args: argparse.Namespace) -> int:
@@ -58,10 +58,11 @@ def _list(args: argparse.Namespace) -> int:
 
 def _show(args: argparse.Namespace) -> int:
     from trainprint.store.listing import checks_of
+    from trainprint.store.references import find_run
     from trainprint.store.store import Store
 
     store = Store(args.store)
-    run = store.find_run(args.run)
+    run = find_run(store, args.run)
     problems: list[StoreError] = []
     checks = checks_of(store, run, problems)
     logs = store.log_paths(run.run)

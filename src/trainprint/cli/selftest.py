@@ -15,12 +15,16 @@ if TYPE_CHECKING:
 
 _MIN_FAULTS, _MAX_FAULTS = 24, 1_000_000
 _FAULTS_FOR_EACH_CASE = 24
+_TRIALS_OF_A_CHANGE = 2
 _GOALS = {
     "caught_at_its_step": "every fault that changed a recorded tensor is caught, at its step",
     "placed_to_the_bit": "every single flip is placed to element and bit",
     "no_false_alarm": "no false alarm",
     "no_healthy_change_drains": "no healthy change drains the node",
     "no_fault_passes": "no fault passes, or is called harmless",
+    "every_harmless_change_passes": "every harmless change is equal or rounding",
+    "every_bug_caught": "every bug is caught",
+    "most_bugs_placed": "nine in ten bugs are named where they were planted",
 }
 
 
@@ -31,12 +35,16 @@ def register(commands: Commands) -> None:
         "--faults", type=whole_number, default=288, metavar="N", help="and as many clean runs (default: %(default)s)"
     )
     parser.add_argument("--seed", type=whole_number, default=0, help="chooses the faults (default: %(default)s)")
-    parser.add_argument("--blame", action="store_true", help="instead, test who is blamed when a script's bits change")
+    other = parser.add_mutually_exclusive_group()
+    other.add_argument("--blame", action="store_true", help="instead, test who is blamed when a script's bits change")
+    other.add_argument("--diff", action="store_true", help="instead, test that diff tells rounding from bugs")
 
 
 def _selftest(args: argparse.Namespace) -> int:
     if args.blame:
         return _test_blame(args)
+    if args.diff:
+        return _test_diff(args)
     if not _MIN_FAULTS <= args.faults <= _MAX_FAULTS:
         raise UsageError(f"--faults must be from {_MIN_FAULTS} to {_MAX_FAULTS:,}")
     for override in args.overrides:
@@ -91,6 +99,56 @@ def _draw_blame(document: dict[str, Any], console: "Console") -> None:
     _print_goals(document, console)
     counts, code = document["counts"], document["exit_code"]
     words = "{healthy} healthy changes and {faults} faults, of which {faults_drained} reached drain".format(**counts)
+    print_headline(console, "failed" if code else "passed", code, words)
+
+
+def _test_diff(args: argparse.Namespace) -> int:
+    import tempfile
+    from pathlib import Path
+
+    from trainprint.core.progress import announce
+    from trainprint.selftest.diff_campaign import score_diffs, try_trials
+    from trainprint.selftest.diff_cases import draw_trials
+
+    if args.overrides:
+        raise UsageError("--diff tests the method and not a device, so it takes no settings")
+    trials, outcomes = draw_trials(args.seed, _TRIALS_OF_A_CHANGE), []
+    announce("calibrating each model in fp32 and in bf16")
+    with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
+        for outcome in try_trials(trials, Path(folder)):
+            outcomes.append(outcome)
+            announce(
+                "trial {} of {}, {model} in {precision}, {change}: {result}".format(
+                    len(outcomes), len(trials), **outcome
+                )
+            )
+    document = {"seed": args.seed, **score_diffs(outcomes)}
+    emit(args, document, partial(_draw_diffs, document))
+    return int(document["exit_code"])
+
+
+def _draw_diffs(document: dict[str, Any], console: "Console") -> None:
+    from trainprint.selftest.diff_campaign import METHODS
+
+    counts, code = document["counts"], document["exit_code"]
+    rows = [
+        (name, ", ".join(f"{count} {result}" for result, count in each.items()))
+        for name, each in document["by"].items()
+    ]
+    print_table(console, ["change", "results"], rows)
+    console.print()
+    print_table(
+        console,
+        ["method", f"bugs caught, of {counts['bugs']}", f"false alarms, of {counts['harmless']}"],
+        [(METHODS[name], *scores.values()) for name, scores in document["methods"].items()],
+    )
+    console.print()
+    for case in document["cases"]:
+        if not case["right"] or case["is_bug"] != case["is_placed"]:
+            word = "Misplaced" if case["right"] else "Wrong"
+            print_paragraph(console, "{}: {model} in {precision}, {change}: {result}. {reason}".format(word, **case))
+    _print_goals(document, console)
+    words = "{harmless} harmless changes and {bugs} bugs, of which {placed} were placed".format(**counts)
     print_headline(console, "failed" if code else "passed", code, words)
 
 

@@ -41,6 +41,7 @@ def register(commands: Commands) -> None:
 def _export(args: argparse.Namespace) -> int:
     from trainprint.store.archive import export_archive
     from trainprint.store.baselines import Baselines, workload_keys
+    from trainprint.store.references import find_run
     from trainprint.store.store import Store
 
     if args.format == "superbench":
@@ -48,7 +49,7 @@ def _export(args: argparse.Namespace) -> int:
     if args.output is None:
         raise UsageError("name the archive: --output FILE")
     store = Store(args.store)
-    named = [store.find_run(reference).run for reference in args.runs]
+    named = [find_run(store, reference).run for reference in args.runs]
     keys = workload_keys(store) if args.baselines or args.all or not named else []
     states = [Baselines.at(store, key) for key in keys]
     runs = export_archive(store, args.output, store.ids("runs") if args.all else named, states)
@@ -60,13 +61,14 @@ def _export(args: argparse.Namespace) -> int:
 
 
 def _export_results(args: argparse.Namespace) -> int:
+    from trainprint.store.references import find_run
     from trainprint.store.store import Store
     from trainprint.superbench.stored_runs import newest_results, result_of, write_results
 
     if args.all or args.baselines:
         raise UsageError("--all and --baselines are for archives")
     store = Store(args.store)
-    results = [result_of(store.find_run(reference)) for reference in args.runs] or newest_results(store)
+    results = [result_of(find_run(store, reference)) for reference in args.runs] or newest_results(store)
     paths = list(map(str, write_results(results, args.output or Path())))
     words = f"Wrote {counted(len(results), 'run')} to {' and '.join(paths)}"
     document = {"output": paths, "runs": [result.run.run for result in results]}

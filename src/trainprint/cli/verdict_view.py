@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from trainprint.comparison.runs import Comparison
+    from trainprint.core.diff_result import Diff
     from trainprint.store.records import Check, Run
     from trainprint.store.store import Store
 
@@ -95,6 +96,16 @@ def draw_comparison(comparison: "Comparison", console: "Console") -> None:
         print_table(
             console, ["changed", "first", "second"], [(name, *pair) for name, pair in comparison.changes.items()]
         )
+
+
+def draw_diff(diff: "Diff", console: "Console") -> None:
+    print_headline(console, diff.result, diff.exit_code, " against ".join(reversed(diff.runs)))
+    for text in (diff.reason, *diff.notes):
+        print_paragraph(console, text)
+    facts: dict[str, Any] = {}
+    if first := diff.first:
+        facts = {"module": first.module, "line": first.source, first.kind: f"{first.tensor}, at step {first.step}"}
+    print_facts(console, {**facts, "resolution": diff.resolution and f"{diff.resolution:.1e}", "report": diff.report})
 
 
 def draw_log_end(store: "Store", run: "Run", console: "Console") -> None:

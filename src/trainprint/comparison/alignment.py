@@ -11,7 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainprint.comparison.evaluations import without_lone_evaluations
+from trainprint.comparison.renaming import Renaming
 from trainprint.comparison.trace import Trace
+from trainprint.core.plan import COMPILED_NOTE
 from trainprint.store.traces import TRACE_SCHEMA
 
 _NO_ROWS = TRACE_SCHEMA.empty_table()
@@ -29,6 +31,10 @@ class StepPair:
     right: np.ndarray
     has_lone_evaluation: bool = False
     """An evaluation that only one run made was left out."""
+    lone_activations: tuple[str, ...] = ()
+    """Those that only one run recorded, and that were left out."""
+    renamed: int = 0
+    """How many weights of `expected` have been given the other run's names."""
 
     @cached_property
     def differs(self) -> np.ndarray:
@@ -74,11 +80,14 @@ def step_pairs(expected: Trace, actual: Trace, rank: int) -> Iterator[StepPair]:
     has_partial_step = same_end or all(run.last_step > last or not run.complete for run in (one, other))
     end = last + 1 if has_partial_step else last
     common_kinds = pa.array(sorted(one.workload.kinds & other.workload.kinds), pa.string())
+    renaming = _renaming(expected, actual, rank)
+    is_compiled = any(COMPILED_NOTE in run.notes for run in (one, other))
     for step, left, right in merge_steps(expected.steps(rank), actual.steps(rank)):
         if step > end:
             return
         if step < first:
             continue
+        left = renaming.apply(left)
         if one.workload.kinds != other.workload.kinds:
             left, right = (table.filter(pc.is_in(table["kind"], common_kinds)) for table in (left, right))
         same_start = step == first and one.first_step == other.first_step
@@ -87,8 +96,33 @@ def step_pairs(expected: Trace, actual: Trace, rank: int) -> Iterator[StepPair]:
         if one.workload.is_script and other.workload.is_script and len(left) != len(right) and first < step <= last:
             left, right = without_lone_evaluations(left, right)
         pair = _align(step, left, right, keep_unmatched=whole and (step < last or same_end))
+        if one.is_users_code and other.is_users_code:
+            pair = _without_lone_activations(pair, is_compiled=is_compiled)
         if len(pair.left):
-            yield replace(pair, has_lone_evaluation=len(left) + len(right) < row_count)
+            yield replace(pair, has_lone_evaluation=len(left) + len(right) < row_count, renamed=renaming.count)
+
+
+def _renaming(expected: Trace, actual: Trace, rank: int) -> Renaming:
+    """A built-in workload's names never change, so its traces are not read for this."""
+    if not (expected.run.is_users_code or actual.run.is_users_code) or expected.run.first_step != actual.run.first_step:
+        return Renaming(_NO_ROWS, _NO_ROWS)
+    return Renaming(*(next(trace.steps(rank), (0, _NO_ROWS))[1] for trace in (expected, actual)))
+
+
+def _without_lone_activations(pair: StepPair, *, is_compiled: bool) -> StepPair:
+    """Leave out the activations that one run did not record, because it was compiled or calls a function for a module.
+
+    Outside compiled code they may be the sign of another path, so they stay unless the gradients show that it is none.
+    """
+    is_lone = (pair.left == ABSENT) | (pair.right == ABSENT)
+    if not is_lone.any():
+        return pair
+    kinds = pair.labels("kind")
+    is_lone &= np.isin(kinds, ("activation", "input") if is_compiled else ("activation",))
+    if not is_compiled and (pair.differs[~is_lone].any() or "gradient" not in kinds):
+        return pair
+    names = tuple(pair.labels("tensor")[is_lone].tolist())
+    return replace(pair, left=pair.left[~is_lone], right=pair.right[~is_lone], lone_activations=names)
 
 
 def final_pair(expected: Trace, actual: Trace, rank: int) -> StepPair | None:
@@ -100,7 +134,14 @@ def final_pair(expected: Trace, actual: Trace, rank: int) -> StepPair | None:
         return None
     if (right := actual.final_state(rank)) is None:
         return None
-    return _align(other.last_step, left, right, keep_unmatched=False)
+    return _align(other.last_step, _with_final_names(left, right), right, keep_unmatched=False)
+
+
+def _with_final_names(left: pa.Table, right: pa.Table) -> pa.Table:
+    """Two final states with the same shapes in the same order hold the same tensors, whatever they are called."""
+    if set(left["tensor"].to_pylist()) == set(right["tensor"].to_pylist()) or not left["shape"].equals(right["shape"]):
+        return left
+    return left.set_column(left.schema.get_field_index("tensor"), left.schema.field("tensor"), right["tensor"])
 
 
 def merge_steps(

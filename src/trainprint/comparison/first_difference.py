@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from trainprint.comparison.alignment import StepPair
 from trainprint.comparison.trace import Trace
 from trainprint.core.places import Divergence, Flip
+from trainprint.core.plan import COMPILED_NOTE
 from trainprint.digests.value import Digest, Location, locate
 from trainprint.store.records import Run
 
@@ -123,7 +124,8 @@ def _cause_in_arithmetic(divergence: Divergence, pair: StepPair, expected: Run, 
         return "unrecorded", f"'{name}' differs, and the inputs that may explain it were not recorded"
     if kind == "gradient" and "local_gradient" in pair.labels("kind"):
         return "computation", "local gradients agree and reduced ones differ: look at the collective and its links"
-    if workload.every > 1 or not workload.kinds >= {"input", "activation", "gradient", "weight"}:
+    is_compiled = COMPILED_NOTE in (*expected.notes, *actual.notes)
+    if is_compiled or workload.every > 1 or not workload.kinds >= {"input", "activation", "gradient", "weight"}:
         return "computation", f"'{name}' is the first recorded tensor that differs; the cause may lie in what was not"
     return "computation", _COMPUTED[kind].format(name=name)
 

@@ -13,7 +13,9 @@ from trainprint.comparison.first_difference import FirstDifference, Origin, fina
 from trainprint.comparison.trace import Trace
 from trainprint.core.places import Divergence, Flip
 from trainprint.core.platform import Changes
+from trainprint.core.text import counted
 from trainprint.store.records import Run
+from trainprint.store.references import Reference, opened_run
 from trainprint.store.store import Store
 from trainprint.store.traces import StoredTrace
 
@@ -72,12 +74,15 @@ class _RankComparison:
     lone_evaluations: list[int] = field(default_factory=list)
     lone_tensors: set[str] = field(default_factory=set)
     """Those in the final state of only one of the runs."""
+    lone_activations: set[str] = field(default_factory=set)
+    renamed: int = 0
 
 
-def compare(a: str, b: str, *, store: str | os.PathLike[str] | None = None) -> Comparison:
-    """Compare two stored runs, each given by its id, a prefix of one, `latest` or `NAME@latest`."""
+def compare(a: Reference, b: Reference, *, store: str | os.PathLike[str] | None = None) -> Comparison:
+    """Compare two runs. Each is an id, a prefix of one, `latest`, `NAME@latest`, `NAME@baseline` or an archive."""
     opened = Store(store)
-    return compare_stored(opened, opened.find_run(a), opened.find_run(b))
+    with opened_run(opened, a) as first, opened_run(opened, b) as second:
+        return compare_runs(StoredTrace(*first), StoredTrace(*second))
 
 
 def compare_stored(store: Store, expected: Run, actual: Run) -> Comparison:
@@ -119,6 +124,14 @@ def _left_out(ranks: list[_RankComparison], one: Run, other: Run) -> list[str]:
     if steps := sorted({step for rank in ranks for step in rank.lone_evaluations}):
         where = f"step {steps[0]}" if len(steps) == 1 else f"{len(steps):,} steps, from step {steps[0]} on"
         notes.append(f"Only one of the runs made an evaluation at {where}. That was not compared.")
+    if renamed := max((rank.renamed for rank in ranks), default=0):
+        notes.append(
+            f"The runs have other names for {counted(renamed, 'weight')}, which were paired by their first bits."
+        )
+    if lone := sorted({name for rank in ranks for name in rank.lone_activations}):
+        notes.append(
+            f"Only one of the runs recorded '{lone[0]}', so {counted(len(lone), 'activation')} went uncompared."
+        )
     if lone := sorted({name for rank in ranks for name in rank.lone_tensors}):
         notes.append(f"Only one of the runs ended with '{lone[0]}', so {len(lone):,} tensors were not compared.")
     older = next((run for run in (one, other) if run.context is None), None)
@@ -184,6 +197,8 @@ def _compare_steps(expected: Trace, actual: Trace, rank: int) -> _RankComparison
     for pair in step_pairs(expected, actual, rank):
         if pair.step >= first_step:
             result.compared_steps += 1
+        result.lone_activations.update(pair.lone_activations)
+        result.renamed = pair.renamed
         if pair.has_lone_evaluation:
             result.lone_evaluations.append(pair.step)
         if result.first is None:

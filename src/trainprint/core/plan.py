@@ -11,6 +11,8 @@ from typing import Any, Self
 KINDS = ("input", "activation", "loss", "local_gradient", "gradient", "weight", "buffer", "optimizer", "rng")
 # Set for every process of a job to the job's folder. It also marks them, so that none is left behind.
 JOB_VARIABLE = "TRAINPRINT_JOB"
+# Stored runs hold these words, which tell the comparison that some of their activations could not be recorded.
+COMPILED_NOTE = "Left out: the inputs and activations inside torch.compile, where watching would change the graph."
 # These move the bits. All are recorded, unset too: a field that a run lacks would count as no change.
 NUMERIC_VARIABLES = (
     "ATEN_CPU_CAPABILITY",
@@ -50,6 +52,8 @@ class Plan:
     fault: dict[str, Any] | None = None
     operators: dict[str, Any] | None = None
     """`step`: digest every operator of that step; `sample`: with some elements; `keep`: save that [rank, position]."""
+    sketches: dict[str, Any] | None = None
+    """`rung`: sketch the training as it is, or in fp64; `noise`: add noise of this relative size, if it is not 0."""
 
     first_run_started: float | None = None
     """In a repeat of a job, when its first run began, in seconds since the epoch."""

@@ -108,6 +108,7 @@ class Settings(Section):
     kinds: Annotated[list[TensorKind | Literal["rng"]], Field(min_length=1)] | None = None
     first_step: Count = 1
     dry_run: bool = False
+    calibrate: bool = False
     timeout: Annotated[float, Field(gt=0)] = 900
     duration: float | None = Field(None, description="Of a soak, in seconds")
     orchestrator: Literal["prefect", "none"] = "prefect"

@@ -8,8 +8,8 @@ from trainprint.comparison.runs import Comparison, compare_stored
 from trainprint.core.places import Divergence
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
-from trainprint.diagnosis.repeat import train_and_store
 from trainprint.launch.execution import Execution
+from trainprint.launch.replays import train_and_store
 from trainprint.store.records import Run
 from trainprint.store.store import Store
 from trainprint.verdicts.causes import explain_leftovers

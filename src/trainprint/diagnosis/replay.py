@@ -9,14 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from trainprint.comparison.runs import compare_runs
-from trainprint.core.engine_settings import for_replay
 from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.core.places import Divergence
-from trainprint.core.plan import NUMERIC_VARIABLES
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
-from trainprint.diagnosis.repeat import train_and_store
-from trainprint.launch.execution import Execution
+from trainprint.launch.replays import replay_execution, replay_settings, train_and_store, why_not_replayable
 from trainprint.store import parquet
 from trainprint.store.records import Run
 from trainprint.store.store import Store
@@ -45,14 +42,8 @@ class Replayer:
         """Run again up to `step`. `keep=(rank, position, folder)` saves that operator's tensors in the folder."""
         settings = self._settings(run, step)
         announce(f"replaying {run.run} up to step {step}")
-        with Execution(
-            settings,
-            rerun_of=run.run,
-            remedies=run.workload.get("remedies") or (),
-            operators={"step": step, "sample": sample, "keep": keep and keep[:2]},
-            variables={name: run.platform[name] for name in NUMERIC_VARIABLES if name in run.platform},
-            show_output=False,
-        ) as execution:
+        traced = {"step": step, "sample": sample, "keep": keep and keep[:2]}
+        with replay_execution(run, settings, operators=traced) as execution:
             again = train_and_store(execution, "replaying", data_from=self.store, into=self.scratch)
             files = execution.folder.glob("operators-*.json")
             operators = {int(path.stem.partition("-")[2]): json.loads(path.read_text()) for path in files}
@@ -97,9 +88,9 @@ class Replayer:
             if stored["workload"]:
                 raise UsageError(f"run {run.run} is of a built-in workload, and takes no command")
             stored = stored | {"script": self.script}
-        elif self.store.files.exists(f"imported/{run.run}") and not _is_built_in(stored):
+        elif why := why_not_replayable(self.store, run):
             raise UsageError(
-                f"run {run.run} was imported, and trainprint runs no code that an archive names. Give its command "
+                f"run {run.run} {why}. Give its command "
                 "after '--', or trace the step where the run was made: trainprint explain RUN --save-step STEP"
             )
         fault = stored.get("fault") or {}
@@ -107,18 +98,9 @@ class Replayer:
             "steps": step,
             "warmup": 0,
             "dry_run": False,
-            # A replay is not judged, and an expectation's condition is code that an archive could bring.
-            "expectations": {},
-            "engine": for_replay(stored.get("engine", {})),
             "fault": fault if (fault.get("step") or 0) <= step else {},
         }
-        return Settings.model_validate(stored | changes)
-
-
-def _is_built_in(settings: dict[str, Any]) -> bool:
-    target = (settings["workload"] or {}).get("target", "")
-    launches_nothing = not settings.get("script") and settings.get("engine", {}).get("name") in ("single", "ddp", "ps")
-    return launches_nothing and target.startswith("trainprint.workloads.") and not settings.get("config_dir")
+        return replay_settings(stored, changes)
 
 
 def _as_script(run: Run) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def unobserved() -> Iterator[None]:
 
 def dtype_and_shape(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
     """Return the digest's dtype and shape; call it inside `unobserved()`. A prefix marks a tensor that is not dense."""
-    tensor = _local(tensor)
+    tensor = local_tensor(tensor)
     dtype = str(tensor.dtype).removeprefix("torch.")
     if tensor.is_nested:
         return f"nested_{dtype}", (tensor.size(0),)
@@ -46,7 +46,7 @@ def dtype_and_shape(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
 
 def logical_bytes(tensor: torch.Tensor, depth: int = 0) -> torch.Tensor:
     """Return a plain, contiguous view, or else a copy, on the same device. Call it inside `unobserved()`."""
-    tensor = _local(tensor)
+    tensor = local_tensor(tensor)
     if tensor.is_nested:
         rows = tensor.unbind()
         return _joined([*rows, torch.tensor([tuple(row.shape) for row in rows], dtype=torch.int64)], depth)
@@ -69,16 +69,16 @@ def logical_bytes(tensor: torch.Tensor, depth: int = 0) -> torch.Tensor:
     return tensor.detach().view(_SAME_SIZE_INTEGER.get(tensor.element_size(), tensor.dtype)).contiguous()
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Unwrap a distributed tensor to this process's elements, and refuse a tensor that has no bytes."""
     if not isinstance(tensor, torch.Tensor):
         raise UnreadableTensorError(f"A digest is taken of a torch.Tensor, not of {type(tensor).__name__}.")
     # Classes are matched by name, since importing these classes takes a second.
     classes = {base.__name__ for base in type(tensor).__mro__}
     if "DTensor" in classes:
-        return _local(tensor._local_tensor)  # type: ignore[attr-defined]
+        return local_tensor(tensor._local_tensor)  # type: ignore[attr-defined]
     if "AsyncCollectiveTensor" in classes:
-        return _local(tensor.trigger_wait())  # type: ignore[attr-defined]
+        return local_tensor(tensor.trigger_wait())  # type: ignore[attr-defined]
     if torch.nn.parameter.is_lazy(tensor):
         raise UnreadableTensorError("A lazy parameter or buffer has no bytes until its module has been called.")
     if isinstance(tensor, FakeTensor) or tensor.is_meta:
@@ -88,7 +88,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
     if "FunctionalTensor" in classes or torch._C._functorch.is_legacy_batchedtensor(tensor):
         raise UnreadableTensorError("A tensor that is being traced or batched has no bytes of its own.")
     if tensor.is_nested and tensor.layout == torch.jagged:
-        _local(_inner_tensors(tensor)[0])
+        local_tensor(_inner_tensors(tensor)[0])
     return tensor
 
 

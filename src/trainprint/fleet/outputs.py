@@ -77,6 +77,7 @@ def overview(checks: Sequence[Check]) -> dict[str, Any]:
         "suspects": sorted({node for check in checks for node in check.suspects}),
         "drill": is_drill(checks),
         "report": lead.report,
+        "diff": next((check.diff.to_json() for check in (lead, *checks) if check.diff), None),
     }
 
 

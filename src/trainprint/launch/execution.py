@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from trainprint.core.errors import UsageError
 from trainprint.core.job_dir import NODELIST, JobDir
+from trainprint.core.overwritten import put_back
 from trainprint.core.platform import Platform
 from trainprint.core.settings import CheckpointSettings, Settings
 from trainprint.core.signals import signals_deferred
@@ -57,6 +58,7 @@ class Execution:
         first_run: str | None = None,
         remedies: Collection[str] = (),
         operators: dict[str, Any] | None = None,
+        sketches: dict[str, Any] | None = None,
         variables: Mapping[str, str | None] = {},
         show_output: bool = True,
         multi_node_job: MultiNodeJob | None = None,
@@ -67,8 +69,13 @@ class Execution:
         """
         self._first_run = first_run or rerun_of
         # A repeat must not overwrite what the first execution saved.
-        self.settings = settings.model_copy(update={"checkpoint": CheckpointSettings()}) if rerun_of else settings
+        self.settings = (
+            settings.model_copy(update={"checkpoint": CheckpointSettings(), "calibrate": False})
+            if rerun_of
+            else settings
+        )
         self._rerun_of, self._remedies, self._operators = rerun_of, remedies, operators
+        self._sketches = sketches or ({"rung": "native", "noise": 0.0} if self.settings.calibrate else None)
         self._variables, self._show_output = variables, show_output
         self.multi_node_job = multi_node_job
         self._nodelist: str | None = None
@@ -83,9 +90,14 @@ class Execution:
                 "only 'run' and 'record' span the tasks of an allocation or the hosts of a rendezvous. Start this "
                 "command once, on its own: it starts its ranks itself."
             )
+        if self._sketches and self.multi_node_job:
+            raise UsageError(
+                "calibrate cannot span the tasks of an allocation. Start it once, with engine=slurm or mpi."
+            )
         with ExitStack() as cleanup:
             folder = make_folder(self.settings, is_local=self.multi_node_job is not None)
             self.folder = cleanup.enter_context(removed_afterwards(folder))
+            cleanup.callback(put_back, self.folder)
             cleanup.callback(self._stop)
             self.plan = make_plan(
                 self.settings,
@@ -94,6 +106,7 @@ class Execution:
                 first_run_started=time_of(self._first_run) if self._first_run else None,
                 remedies=self._remedies,
                 operators=self._operators,
+                sketches=self._sketches,
             )
             self.plan.save()
             if self.settings.engine.name == "slurm" and self.multi_node_job is None:
@@ -157,6 +170,8 @@ class Execution:
 
     def _add_to(self, store: Store) -> Run:
         from trainprint.ingest.runs import ingest_run
+        from trainprint.ingest.sketches import read_job_sketches
+        from trainprint.store.sketches import write_sketches
 
         self._is_offered = True
         settings, ending = self.settings_as_run, self._ending
@@ -187,6 +202,8 @@ class Execution:
         run = ingest_run(store, self.folder, draft, warmup=settings.warmup, engine=settings.engine)
         logs = {path.name: _tail(path, _LOG_BYTES_KEPT[run.complete]) for path in sorted(self.folder.glob("*.log"))}
         store.add_logs(run.run, {name: text for name, text in logs.items() if text or len(logs) > 1})
+        if self._sketches and (sketches := read_job_sketches(self.folder)):
+            write_sketches(store, run.run, "native", sketches)
         store.add_run(run)
         return run
 

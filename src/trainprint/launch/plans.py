@@ -18,6 +18,7 @@ def make_plan(
     remedies: Collection[str],
     operators: dict[str, Any] | None,
     first_run_started: float | None = None,
+    sketches: dict[str, Any] | None = None,
 ) -> Plan:
     imposed = {*remedies, *(_STRICT if settings.determinism == "strict" else ())}
     if settings.workload:
@@ -38,6 +39,7 @@ def make_plan(
         fault=_fault(settings, is_rerun),
         operators=operators,
         first_run_started=first_run_started,
+        sketches=sketches,
     )
 
 

@@ -121,6 +121,8 @@ class Hooks:
             if not stack:
                 evaluating = self._enter_model(module, name, model, (args, kwargs))
             self._calls = calls = self._calls + 1
+            if observer := recorder.observer:
+                recorder.observe(observer.module_begins, module, name, len(stack), (args, kwargs))
             stack.append(name)
             try:
                 output = original(module, *args, **kwargs)
@@ -129,6 +131,8 @@ class Hooks:
             # No loss follows an evaluation, so the model's own result stands for what came after its last module.
             if self._calls == calls or evaluating:
                 recorder.add_output(name, output)
+            if observer:
+                recorder.observe(observer.module_ends, module, len(stack), output)
             return output
 
         return __call__

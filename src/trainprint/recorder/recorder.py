@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter_ns
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainprint.core.plan import Plan
+from trainprint.core.plan import COMPILED_NOTE, Plan
 from trainprint.digests.logical_bytes import unobserved
 from trainprint.digests.value import DIGEST_BYTES
 from trainprint.metrics.meters import peak_device_memory, peak_host_memory
@@ -37,6 +37,24 @@ class StepListener(Protocol):
     def step_ends(self, step: int) -> None: ...
 
 
+class Observer(Protocol):
+    """Sees the training's own tensors, where the recorder keeps only their digests."""
+
+    def model_begins(self, model: Model) -> None: ...
+
+    def module_begins(
+        self, module: nn.Module, name: str, depth: int, arguments: tuple[Any, dict[str, Any]]
+    ) -> None: ...
+
+    def module_ends(self, module: nn.Module, depth: int, output: Any) -> None: ...
+
+    def see_gradients(self, optimizer: Optimizer, parameters: Named) -> None: ...
+
+    def step_ends(self, step: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Recorder:
     """Records one process. Call `start`, then `end_step` after each step, and then `close`."""
 
@@ -48,6 +66,7 @@ class Recorder:
         self.summary = Summary(first_step=plan.first_step, last_step=plan.first_step - 1, planned_steps=plan.last_step)
         self.flags = FlagWatch()
         self.listener: StepListener | None = None
+        self.observer: Observer | None = None
         self.spent_ns = 0
         """On fingerprinting, since the last step ended."""
         self.started = False
@@ -107,6 +126,8 @@ class Recorder:
         if not self.started:
             self.start(tensor for _, tensor in parameters)
         began = perf_counter_ns()
+        if self.observer:
+            self.observer.model_begins(model)
         self._add_many(self._initial or self._step, "weight", parameters)
         self._add_many(self._initial or self._step, "buffer", model.buffers())
         self.spent_ns += perf_counter_ns() - began
@@ -139,6 +160,12 @@ class Recorder:
             for position, (path, tensor) in enumerate(tensors_in(output)):
                 self.add("activation", name + path if position else name, tensor)
 
+    def observe(self, call: Callable[..., None], *args: Any) -> None:
+        """Call one of the observer's methods, and keep its time out of the step's."""
+        began = perf_counter_ns()
+        call(*args)
+        self.spent_ns += perf_counter_ns() - began
+
     def before_backward(self, losses: list[torch.Tensor], *, record_losses: bool) -> None:
         if not self.started:
             self.start(losses)
@@ -167,6 +194,8 @@ class Recorder:
             self._add_many(self._initial, "weight", self._state.loose_parameters([optimizer]))
             self._add_many(self._initial, "optimizer", self._state.optimizer_state([optimizer]))
         self._add_many(self._step, "gradient", _gradients(named))
+        if self.observer:
+            self.observer.see_gradients(optimizer, named)
         self.spent_ns = spent + perf_counter_ns() - began
 
     def hold_gradients(self, updater: Optimizer) -> None:
@@ -176,7 +205,10 @@ class Recorder:
         if self._initial:
             self._held.insert(0, self._open(self._initial.step, always=True))
             self._add_many(self._held[0], "weight", self._state.loose_parameters([updater]))
-        self._add_many(self._held[-1], "gradient", _gradients(self._state.parameters_of(updater)[1]))
+        named = self._state.parameters_of(updater)[1]
+        self._add_many(self._held[-1], "gradient", _gradients(named))
+        if self.observer:
+            self.observer.see_gradients(updater, named)
         self.spent_ns += perf_counter_ns() - began
 
     def end_manual_step(self, updater: Optimizer) -> None:
@@ -205,6 +237,8 @@ class Recorder:
         moved = None if self._loss_row is None else (first_loss_row, len(block.ids), self._loss_row)
         self._last_state = (list(self._in_play), list(self.optimizers))
         self._add_state(block)
+        if self.observer:
+            self.observer.step_ends(block.step)
         self.flags.end_step()
         if len(self.flags.relaxed) > len(self.summary.context.get("relaxed_flags", ())):
             self.summary.context["relaxed_flags"] = sorted(self.flags.relaxed)
@@ -257,14 +291,14 @@ class Recorder:
             if status == "complete" and self._timed_steps:
                 self._add_final_stats()
             self._write(self._step)
+            if self.observer:
+                self.observer.close()
         except RuntimeError:
             # The device that failed the training may fail this too. The steps before are written.
             if status == "complete":
                 raise
         if torch_internals.anything_was_compiled():
-            self.note(
-                "Left out: the inputs and activations inside torch.compile, where watching would change the graph."
-            )
+            self.note(COMPILED_NOTE)
         if self._keys.unreadable:
             self.note(f"Left out, as they held no readable bits: {', '.join(sorted(self._keys.unreadable)[:8])}.")
         summary.status, summary.error = status, error

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trainprint.core.diff_result import TensorError
 from trainprint.core.imports import quick_imports
 from trainprint.core.text import printable
 from trainprint.store.records import Check, Run
@@ -31,6 +32,9 @@ VERDICT_COLOURS = {
     "corrupt": RED,
 }
 _MAX_POINTS = 120
+_ERROR_PANELS = {"activations": ("input", "activation"), "gradients": ("gradient",), "updates": ("weight", "buffer")}
+# A gradient that is truly zero has a vast relative tolerance, which would squeeze all others into one line.
+_LARGEST_ERROR = 100
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "trainprint",
@@ -95,6 +99,33 @@ def spread_chart_svg(spread: "SpreadMap") -> str:
                 axes.plot(spread.origin[2] + 0.5, spread.origin[1] + 0.5, "o", color="black", mec="white", markersize=7)
         panels[0].set_yticks(np.arange(len(layers)) + 0.5, [_label(layer) for layer in layers])
         panels[0].invert_yaxis()
+        return _svg(figure)
+
+
+def error_chart_svg(tensors: Sequence[TensorError]) -> str:
+    """Draw each tensor's error against its tolerance, with a panel for each kind."""
+    kinds = {title: [each for each in tensors if each.kind in own] for title, own in _ERROR_PANELS.items()}
+    panels = {title: rows for title, rows in kinds.items() if rows}
+    sizes = np.array([size for each in tensors for size in (each.error, each.tolerance)], float)
+    sizes = sizes[(sizes > 0) & (sizes < _LARGEST_ERROR)]
+    lowest, highest = sizes.min(initial=1e-3) / 10, sizes.max(initial=1e-3) * 10
+    with _figure(10, 3.8, layout="constrained") as figure:
+        row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for axes, (title, rows) in zip(row, panels.items(), strict=True):
+            errors, tolerances = np.array([(each.error, each.tolerance) for each in rows], float).T
+            places, is_over = np.arange(len(rows)), errors > tolerances
+            errors, tolerances = (np.clip(each, lowest, highest) for each in (errors, tolerances))
+            edges = np.arange(len(rows) + 1) - 0.5
+            axes.stairs(tolerances, edges, baseline=None, color=GREY, linewidth=1.5, label="tolerance")
+            axes.scatter(places[~is_over], errors[~is_over], s=9, color=BLUE, clip_on=False, label="within")
+            axes.scatter(places[is_over], errors[is_over], s=18, color=RED, marker="x", clip_on=False, label="beyond")
+            shown = places[:: max(1, len(rows) // 12)]
+            axes.set_xticks(shown, [_label(rows[place].tensor, 24) for place in shown], rotation=90)
+            axes.set(title=title, yscale="log", ylim=(lowest, highest))
+            axes.yaxis.set_major_formatter("{x:.0e}")
+            axes.minorticks_off()
+        row[0].set_ylabel("relative error")
+        figure.legend(*row[0].get_legend_handles_labels(), loc="outside upper left", ncols=3)
         return _svg(figure)
 
 

@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from trainprint import __version__
 from trainprint.comparison.runs import Comparison
+from trainprint.core.diff_result import Diff
 from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.core.places import Divergence
 from trainprint.core.progress import announce
@@ -21,7 +22,7 @@ from trainprint.core.verdict import Next, Verdict, severity, worst
 from trainprint.fleet.outputs import is_drill, to_drain
 from trainprint.report import charts
 from trainprint.report.spread_map import spread_map
-from trainprint.store.records import Check, Run
+from trainprint.store.records import Check, Run, new_id
 from trainprint.store.store import Store
 from trainprint.store.traces import StoredTrace
 from trainprint.verdicts.advice import ADVICE, advice_on
@@ -29,17 +30,57 @@ from trainprint.verdicts.state import NodeState
 
 _MAX_HISTORY_ROWS = 500
 _MAX_CHARTS = 12
+_RUNG_TITLES = {"fp64": "Both sides in fp64", "native": "Each side in its own precision"}
+_VERDICT_LIKE = {
+    "equal": "match",
+    "rounding": "match",
+    "precision": "drift",
+    "different": "corrupt",
+    "inconclusive": "inconclusive",
+}
+_ADVICE_ON_A_DIFF = {
+    0: ADVICE[Next.NONE],
+    1: "Look at the first place that is wrong. What follows it may only carry its error on.",
+    3: "Remove the cause, and diff again.",
+}
 
 
 def with_page(store: Store, check: Check) -> Check:
     """Store the verdict's page, and return the check with the page's path."""
-    return replace(check, report=_stored(store, check.check, check_page(store, check)))
+    return _with_report(check, _stored(store, check.check, check_page(store, check)))
 
 
 def with_fleet_page(store: Store, checks: Sequence[Check]) -> list[Check]:
     """Store one page for all the rows of a judgement, and return the rows with its path."""
     path = _stored(store, checks[0].check, fleet_page(checks))
-    return [replace(check, report=path) for check in checks]
+    return [_with_report(check, path) for check in checks]
+
+
+def with_diff_page(store: Store, diff: Diff, first: Run, second: Run) -> Diff:
+    page = _render(
+        "diff.html",
+        word=diff.result,
+        colour=charts.VERDICT_COLOURS[_VERDICT_LIKE[diff.result]],
+        subject=f"{second.name} on {second.node}, against {first.name} on {first.node}",
+        reason=diff.reason,
+        advice=_ADVICE_ON_A_DIFF[diff.exit_code],
+        time=second.started,
+        changes=first.workload.changes_to(second.workload) | first.platform.changes_to(second.platform),
+        **_of_diff(diff),
+    )
+    return replace(diff, report=_stored(store, new_id(), page))
+
+
+def _with_report(check: Check, path: str | None) -> Check:
+    return replace(check, report=path, diff=check.diff and replace(check.diff, report=path))
+
+
+def _of_diff(diff: Diff | None) -> dict[str, Any]:
+    drawn = {}
+    for rung, title in _RUNG_TITLES.items():
+        if diff and (rows := [each for each in diff.tensors if each.rung == rung]):
+            drawn[f"{title}, at step {rows[0].step}"] = Markup(charts.error_chart_svg(rows))
+    return {"diff": diff, "diff_charts": drawn}
 
 
 def check_page(store: Store, check: Check) -> str:
@@ -60,6 +101,7 @@ def check_page(store: Store, check: Check) -> str:
         expectations=check.expectations,
         notes=check.notes,
         **_evidence(store, run, other, against, check.divergence),
+        **_of_diff(check.diff),
     )
 
 
@@ -124,6 +166,7 @@ def fleet_page(checks: Sequence[Check]) -> str:
         workloads=workloads,
         timing={name: Markup(charts.fleet_chart_svg(workloads[name])) for name in timed[:_MAX_CHARTS]},
         attention=_grouped_by_reason(attention),
+        **_of_diff(next((check.diff for check in (*attention, *checks) if check.diff), None)),
         changes={name: pair for check in attention if check.verdict == "drift" for name, pair in check.changes.items()},
     )
 

@@ -13,6 +13,7 @@ from trainprint.core.errors import UsageError
 from trainprint.core.files import atomic_write
 from trainprint.store.baselines import Baselines, move_path
 from trainprint.store.records import ID_PATTERN
+from trainprint.store.sketches import FILE_PATTERN, sketch_paths
 from trainprint.store.store import Store, run_path, shared_paths
 
 FORMAT = 1
@@ -24,7 +25,7 @@ _MAX_DIRECTORY_BYTES = 1 << 25
 _STEP_FILE = r"step-[0-9]{1,12}\.parquet"
 _MEMBER = re.compile(
     rf"(?:runs/{ID_PATTERN}|(?:traces|rng)/[0-9a-f]{{64}}|baselines/[0-9a-f]{{24}}/[0-9]{{6,12}})\.parquet"
-    rf"|operators/{ID_PATTERN}/{_STEP_FILE}",
+    rf"|operators/{ID_PATTERN}/{_STEP_FILE}|sketches/{ID_PATTERN}/{FILE_PATTERN}",
     re.ASCII,
 )
 
@@ -42,6 +43,7 @@ def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: S
         raise UsageError(f"run {min(unfinished)} is still being recorded, and can be exported once it has ended")
     for run_id in ids:
         paths.update([run_path(run_id), *shared_paths(store.run(run_id)), *operator_paths(store, run_id)])
+        paths.update(sketch_paths(store, run_id))
     if not paths:
         raise UsageError(f"there is nothing to export: the store '{store.location}' has no baselines. Name a run.")
     if len(paths) >= MAX_FILES:

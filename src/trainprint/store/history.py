@@ -7,6 +7,7 @@ from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did
 from trainprint.store.baselines import Baselines, move_numbers, move_path, workload_keys
 from trainprint.store.listing import readable
 from trainprint.store.records import Baseline
+from trainprint.store.references import find_run
 from trainprint.store.store import Store
 
 _MIN_KEY_LENGTH = 6
@@ -36,7 +37,7 @@ def find_workloads(store: Store, reference: str | None) -> list[str]:
     if not reference.endswith("latest") and not any(run.startswith(reference or "?") for run in store.ids("runs")):
         hint = did_you_mean(reference, filter(None, names.values()))
         raise UsageError(f"no workload or run is named '{reference}'.{hint} 'trainprint baseline list' lists them.")
-    run = store.find_run(reference)
+    run = find_run(store, reference)
     if run.workload.key not in keys:
         raise UsageError(f"the workload of run {run.run} never had a baseline")
     return [run.workload.key]

@@ -11,6 +11,7 @@ from trainprint.store import claims, parquet
 from trainprint.store.archive import operator_paths, unpack
 from trainprint.store.baselines import Baselines, workload_keys
 from trainprint.store.records import Baseline, Run
+from trainprint.store.sketches import sketch_paths, vet_sketches
 from trainprint.store.store import MAX_RECORD_BYTES, Store, run_path, shared_paths
 from trainprint.store.vetting import RunVetter, vet_fields
 
@@ -63,7 +64,8 @@ def _vetted(staged: Store) -> tuple[list[str], list[Baseline]]:
         operators = operator_paths(staged, run.run)
         for path in operators:
             parquet.decode_bounded(staged.read_bytes(path, MAX_RECORD_BYTES), path, MAX_OPERATORS)
-        unused -= {run_path(run.run), *shared_paths(run), *operators}
+        vet_sketches(staged, run.run)
+        unused -= {run_path(run.run), *shared_paths(run), *operators, *sketch_paths(staged, run.run)}
     if unused:
         raise DamagedFileError(f"{min(unused)} belongs to none of its runs")
     return run_ids, [baseline for key in workload_keys(staged) for baseline in _vetted_baselines(staged, key)]
@@ -101,7 +103,7 @@ def _add_run(store: Store, staged: Store, run: Run) -> bool:
         if not store.files.exists(run_path(run.run)):
             store.files.create(marker, b"")
         if store.files.exists(marker):
-            for path in operator_paths(staged, run.run):
+            for path in (*operator_paths(staged, run.run), *sketch_paths(staged, run.run)):
                 store.files.create(path, Path(staged.full_path(path)))
         created = store.files.create(run_path(run.run), Path(staged.full_path(run_path(run.run))))
         store.release_shared(run)

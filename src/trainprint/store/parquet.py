@@ -48,10 +48,10 @@ def table_writer(file: BinaryIO, schema: pa.Schema, *, keep_arrow_schema: bool =
     file.flush()
 
 
-def encode(table: pa.Table, *, keep_arrow_schema: bool = False) -> bytes:
+def encode(table: pa.Table, *, keep_arrow_schema: bool = False, rows_per_group: int | None = None) -> bytes:
     file = io.BytesIO()
     with table_writer(file, table.schema, keep_arrow_schema=keep_arrow_schema) as writer:
-        writer.write_table(table)
+        writer.write_table(table, rows_per_group)
     return file.getvalue()
 
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 import pyarrow as pa
 
 from trainprint.core.context import Context
+from trainprint.core.diff_result import Diff
 from trainprint.core.places import Device, Divergence, Rank, ReplicaSplit
 from trainprint.core.platform import Changes, Platform
 from trainprint.core.verdict import Next, Recurrence, Verdict
@@ -274,6 +275,8 @@ class Check(Record):
     """The nodes that the evidence points to."""
     drill: bool = False
     """The fault was planted, so the verdict never stands against the node."""
+    diff: Diff | None = None
+    """For a drift from a calibrated baseline, which kind it is."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "check": pa.string(),
@@ -288,6 +291,7 @@ class Check(Record):
         "divergence": Json(Divergence.from_json),
         **dict.fromkeys(("expectations", "notes", "soak", "suspects"), JSON),
         "drill": pa.bool_(),
+        "diff": Json(Diff.from_json),
     }
 
     @property

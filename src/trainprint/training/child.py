@@ -40,6 +40,8 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
     from trainprint.recorder import determinism
     from trainprint.recorder.hooks import Hooks
     from trainprint.recorder.operators import trace_operators
+    from trainprint.sketches.alterations import alter_process
+    from trainprint.sketches.sketcher import Sketcher
     from trainprint.store import parquet
     from trainprint.training.group import is_lost_contact
     from trainprint.training.job import DATA_FILE, Job
@@ -56,6 +58,8 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
         impose(replace(plan, seed=job.settings.seed + parallelism.rank_info.rank))
     # No built-in workload reads memory before writing it, and filling it would be timed as training.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if plan.sketches:
+        alter_process(plan)
     recorder = None
     try:
         sources = _watch_users_code(job.settings, plan)
@@ -67,6 +71,7 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
         recorder = training.build_recorder(plan, Spool(folder), {"data": job.data_hash, **users_code}, sources)
         hooks = Hooks(recorder)
         trace_operators(recorder, hooks)
+        recorder.observer = Sketcher(recorder) if plan.sketches else None
         hooks.install()
         if not runs_again:
             gc.freeze()

@@ -1,17 +1,13 @@
 """Refuses a training that cannot fit in memory, before any of it is allocated."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 from torch import nn
 
 from trainprint.core.errors import UsageError
+from trainprint.core.memory import host_memory
 from trainprint.workloads.base import Dataset, Workload
-
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-OWN_CGROUPS = Path("/proc/self/cgroup")
 
 # Below both, activations cannot matter, and a forward pass on the meta device would cost more than the training.
 _SMALL_WEIGHT_BYTES = 2**26
@@ -76,23 +72,6 @@ def estimate(workload: Workload, dataset: Dataset, *, batch_size: int, training:
     settings = workload.build_optimizer(model).defaults
     moments = 2 if "betas" in settings else 1 if settings.get("momentum") else 0
     return Estimate(count, weights, trained - sparse, moments * trained, activations)
-
-
-def host_memory() -> int:
-    """Return the machine's memory, or the tightest limit on this process's control groups."""
-    limits = [psutil.virtual_memory().total]
-    for entry in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
-        _, controllers, group = entry.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root, name = (CGROUP_ROOT / "memory", "memory.limit_in_bytes") if controllers else (CGROUP_ROOT, "memory.max")
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            try:
-                limits.append(int((root / folder / name).read_text()))
-            except (OSError, ValueError):
-                continue
-    return min(limits)
 
 
 def _activation_bytes(model: nn.Module, inputs: dict[str, torch.Tensor], training: bool) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trainprint.comparison.runs import Comparison
+from trainprint.core.diff_result import Diff
 from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.core.gx import Outcome
 from trainprint.core.places import Flip
@@ -103,6 +104,14 @@ class Case:
         data_is_known = known_data is not None and known_data == run.platform.get("data")
         return likely_causes(self.reference_run, run, data_is_known=data_is_known)
 
+    @cached_property
+    def diff(self) -> Diff | None:
+        """What `diff` said of these bits. It is None unless they differ from a reference that is calibrated."""
+        comparison, reference = self.examined[0].comparison, self.reference_run
+        if comparison is None or comparison.equal or reference is None:
+            return None
+        return self.group.diff_of(reference, self.attempt.run)
+
     @property
     def flip(self) -> Flip | None:
         comparison = self.subject.comparison
@@ -143,14 +152,16 @@ class Case:
         comparison, limit = self.examined[0].comparison, self.group.policy.check.drift_rtol
         if comparison is None or self.reference.relation is not Relation.OTHER_PLATFORM:
             return "no known change of software explains it"
+        if self.attempt.run.faulted or comparison.flip in (Flip.CLEAR, Flip.LOWEST_BIT):
+            return "a single flipped bit is not rounding"
+        if self.diff:
+            return None if self.diff.exit_code == 0 else f"it accepts rounding, and diff's result is {self.diff.result}"
         if changed := [name for name in self.group.changes if field_kind(name) is not FieldKind.SOFTWARE]:
             return f"it accepts changes of software only, and {changed[0]} changed"
         if not comparison.inputs_equal or "input" not in self.attempt.run.workload.kinds:
             return "the inputs and initial weights are not known to be equal"
         if comparison.size is None or comparison.origin != "computation":
             return "the size of the difference could not be measured"
-        if self.attempt.run.faulted or comparison.flip in (Flip.CLEAR, Flip.LOWEST_BIT):
-            return "a single flipped bit is not rounding"
         if comparison.size > limit:
             return f"its size, {comparison.size:.2g}, is over check.drift_rtol={limit:g}"
         return None

@@ -8,19 +8,24 @@ from itertools import chain
 from typing import Any
 
 from trainprint.comparison.runs import Comparison, compare_stored
+from trainprint.core.diff_result import Diff
 from trainprint.core.errors import DamagedFileError
 from trainprint.core.platform import Changes
 from trainprint.core.verdict import Next
 from trainprint.store.baselines import Baselines, all_baselines
+from trainprint.store.diffs import diffs_folder, stored_diff
 from trainprint.store.history import moves
 from trainprint.store.listing import readable
 from trainprint.store.lost_baselines import require_newest_move
 from trainprint.store.records import Baseline, Run
+from trainprint.store.sketches import is_calibrated
 from trainprint.store.store import Store
 from trainprint.verdicts.policy import Policy
 from trainprint.verdicts.speed import Pace, pace_of
 from trainprint.verdicts.state import FaultsOf
 from trainprint.verdicts.vote import QUORUM, Ballot, Incumbent, Reference, Relation, Trust, Vote, count_votes
+
+_MAX_ROWS_WITH_TENSORS = 32
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Group:
     superseded: frozenset[str] = frozenset()
     """The runs that equal what was the baseline when they were made."""
     _comparisons: dict[Any, Comparison] = field(default_factory=dict)
+    _diffs: dict[str, Diff | None] = field(default_factory=dict)
 
     @cached_property
     def runs(self) -> dict[str, Run]:
@@ -104,6 +110,22 @@ class Group:
             return True
         others = (each for each in self.runs.values() if each.run != run.run)
         return any(each.fingerprint == run.fingerprint for each in chain(others, self.store.reruns_of(run)))
+
+    def diff_of(self, reference: Run, run: Run) -> Diff | None:
+        """Return what `diff` said of the run's bits, or None if the reference is not calibrated and nobody asked."""
+        key = diffs_folder(reference, run)
+        if key in self._diffs:
+            known = self._diffs[key]
+            # In a large fleet, only the first node's row lists every tensor.
+            return replace(known, tensors=[]) if known and len(self.attempts) > _MAX_ROWS_WITH_TENSORS else known
+        diff = stored_diff(self.store, reference, run)
+        if not is_calibrated(self.store, reference.run):
+            diff = diff if diff and diff.result != "inconclusive" else None
+        elif diff is None:
+            command = f"trainprint diff {reference.run} {run.run}"
+            diff = Diff("inconclusive", f"No node has found out yet. Where the job can run: {command}")
+        self._diffs[key] = diff
+        return diff
 
     def built_in_fails_on(self, run: Run) -> bool:
         """Say whether a built-in workload has an open fault on the run's device."""

@@ -87,6 +87,7 @@ class JudgedCase:
             notes=notes_on(decision, case, is_drill=drill),
             suspects=self.suspects,
             drill=drill,
+            diff=case.diff if decision.rule in (Rule.DRIFT, Rule.ALLOWED_DRIFT) else None,
         )
 
 

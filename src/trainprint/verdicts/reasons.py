@@ -246,7 +246,9 @@ def _drift(decision: Decision, case: Case) -> str:
     sentences.append(comparison.reason)
     is_unexplained = case.reference.relation is Relation.SAME_PLATFORM
     sentences += case.causes.sentences(only_known=not is_unexplained)
-    if comparison.size is not None:
+    if case.diff:
+        sentences.append(f"Diff's result is {case.diff.result}: {case.diff.reason}")
+    elif comparison.size is not None:
         precision = case.attempt.run.workload.get("precision")
         rounding = f"; one rounding in {precision} is {_ROUNDING[precision]:.1e}" if precision in _ROUNDING else ""
         sentences.append(
@@ -262,6 +264,8 @@ def _drift(decision: Decision, case: Case) -> str:
         )
     if is_unexplained and comparison.origin == "computation":
         sentences += ["The cause is unknown, and the hardware is not ruled out.", f"{_SETTLE}."]
+    if case.diff is None:
+        sentences.append("'trainprint diff' tells rounding from a bug.")
     return " ".join([*sentences, f"If the change is intended: {_promote(case)}"])
 
 

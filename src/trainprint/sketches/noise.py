@@ -1,0 +1,52 @@
+"""Adds noise of a chosen size to weights and gradients. What that does to a training is its tolerance."""
+
+import math
+import statistics
+import zlib
+from collections.abc import Iterator
+
+import torch
+
+from trainprint.recorder.names import Named
+from trainprint.sketches.shards import plain_elements
+
+_CHUNK_ELEMENTS = 1 << 22
+
+
+def perturb_weights(named: Named, size: float) -> None:
+    """Multiply each element by 1 plus noise. Two runs with sizes of opposite sign get opposite noise."""
+    for name, local in _writable(named):
+        for part, noise in _with_noise(local, name):
+            part.copy_(part * (1 + noise * size))
+
+
+def perturb_gradients(named: Named, size: float, step: int) -> None:
+    """Add noise at the scale of the typical gradient, to show what the optimizer makes of one that is nearly zero.
+
+    An exact zero, as in an embedding's unused rows, is the same in any arithmetic, and is left alone.
+    """
+    gradients = list(_writable(named))
+    scales = [float(torch.linalg.vector_norm(local.double())) / math.sqrt(local.numel()) for _, local in gradients]
+    if not scales or not all(map(math.isfinite, scales)):
+        return
+    typical = statistics.median([scale for scale in scales if scale] or [0.0])
+    for (name, local), scale in zip(gradients, scales, strict=True):
+        for part, noise in _with_noise(local, f"{name} {step}"):
+            part.copy_(part + noise * (part != 0) * (size * max(scale, typical)))
+
+
+def _writable(named: Named) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in named:
+        local = plain_elements(tensor) if tensor.layout is torch.strided else None
+        if local is not None and local.is_floating_point() and local.numel():
+            # Through `.data`, autograd does not see that a saved tensor has changed.
+            yield name, local.data
+
+
+def _with_noise(local: torch.Tensor, label: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield parts of the tensor with uniform noise of variance 1. Replicas of a tensor get the same noise."""
+    generator = torch.Generator(local.device).manual_seed(zlib.crc32(label.encode()))
+    rows = torch.atleast_1d(local)
+    for part in rows.split(max(1, _CHUNK_ELEMENTS * len(rows) // rows.numel())):
+        noise = torch.empty(part.shape, dtype=torch.float32, device=part.device)
+        yield part, noise.uniform_(-math.sqrt(3), math.sqrt(3), generator=generator).double()
