@@ -1,6 +1,7 @@
 """The tables of a run that Great Expectations tests, and the expectations that every run has."""
 
 import sys
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from trainprint.comparison.runs import Comparison
@@ -31,18 +32,34 @@ def users_outcomes(run: Run, reference: Run | None, expectations: Expectations) 
 
 def standard_outcomes(run: Run, reference: Run | None, comparison: Comparison | None) -> list[Outcome]:
     """Test what the comparison found, and that the run is finite. Digests are never compared a second time here."""
-    import pandas as pd
-
     outcomes, steps = [], _steps_table(run, reference)
     if reference and comparison:
-        digests = pd.DataFrame({"rank": [rank.rank for rank in run.ranks], "equal": comparison.equal})
-        all_equal = {"type": "expect_column_values_to_be_in_set", "column": "equal", "value_set": [True]}
-        outcomes += gx.validate("digests", digests, [_row_count(len(reference.ranks)), all_equal])
+        outcomes += _digest_outcomes(run, reference, comparison)
         outcomes += gx.validate("steps", steps, [_row_count(len(reference.losses))])
     outcomes += gx.validate("run", _run_table(run), gx.within("nonfinite", 0, 0))
     if any(has_loss := [loss is not None for loss in run.losses]):
         outcomes += gx.validate("steps", steps[has_loss], gx.within("loss", -sys.float_info.max, sys.float_info.max))
     return outcomes
+
+
+def _digest_outcomes(run: Run, reference: Run, comparison: Comparison) -> list[Outcome]:
+    import pandas as pd
+
+    own, baselines = (
+        pd.DataFrame(map(asdict, each.ranks), columns=["rank", "fingerprint", "tensors"]) for each in (run, reference)
+    )
+    # An outer join makes a rank that one side lacks a null, and not a row less.
+    ranks = own.merge(baselines, on="rank", how="outer", suffixes=("", "_of_baseline")).assign(equal=comparison.equal)
+    all_equal = {"type": "expect_column_values_to_be_in_set", "column": "equal", "value_set": [True]}
+    suite = [_row_count(len(reference.ranks)), all_equal]
+    # Equal trainings have other fingerprints if, say, one of them evaluates at another step.
+    if not comparison.equal or run.fingerprint == reference.fingerprint:
+        suite += [_same_as_baseline(column) for column in ("tensors", "fingerprint")]
+    return gx.validate("digests", ranks, suite)
+
+
+def _same_as_baseline(column: str) -> Expectation:
+    return {"type": "expect_column_pair_values_to_be_equal", "column_A": column, "column_B": f"{column}_of_baseline"}
 
 
 def _steps_table(run: Run, reference: Run | None) -> "pd.DataFrame":
