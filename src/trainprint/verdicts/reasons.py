@@ -19,6 +19,11 @@ _ROUNDING = {"fp32": 2**-23, "tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7, "fp8
 _MAX_CHANGES_NAMED = 4
 _MAX_RANKS_NAMED = 8
 _SETTLE = "To settle it, run the same job on two more nodes, and then: trainprint fleet check"
+_FLIP = "Just one bit differs at first, as in a hardware fault, so do not accept it."
+_WEAK_FLIP = (
+    "Just one bit differs at first. In a tensor this small or coarse, a change of software and a hardware fault look "
+    "alike, so do not accept it yet."
+)
 _REPLICA_CAUSES = {
     "gradient": (
         "The gradients were probably never reduced, as when the forward pass goes around the DDP wrapper, or the step "
@@ -259,11 +264,10 @@ def _drift(decision: Decision, case: Case) -> str:
     if case.group.policy.check.allow_drift and (refusal := case.why_drift_is_refused()):
         sentences.append(f"check.allow_drift does not accept it: {refusal}.")
     if case.attempt.run.faulted or (case.flip and not (case.flip is Flip.WEAK and case.peers_agree)):
-        return " ".join(
-            [*sentences, "Just one bit differs at first, as in a hardware fault, so do not accept it.", _SETTLE]
-        )
+        is_weak = case.flip is Flip.WEAK and not case.attempt.run.faulted
+        return " ".join([*sentences, _WEAK_FLIP if is_weak else _FLIP, _SETTLE])
     if is_unexplained and comparison.origin == "computation":
-        sentences += ["The cause is unknown, and the hardware is not ruled out.", f"{_SETTLE}."]
+        sentences += [_hardware_is_not_ruled_out(case), f"{_SETTLE}."]
     if case.diff is None:
         sentences.append("'trainprint diff' tells rounding from a bug.")
     return " ".join([*sentences, f"If the change is intended: {_promote(case)}"])
@@ -274,8 +278,14 @@ def _why_runs_disagree(case: Case) -> str:
         return leftovers
     sentences = case.causes.sentences(only_known=False)
     if case.disagreement and case.disagreement.origin == "computation" and case.evidence.strict:
-        sentences.append("The cause is unknown, and the hardware is not ruled out.")
+        sentences.append(_hardware_is_not_ruled_out(case))
     return " ".join([*sentences, _AUDIT])
+
+
+def _hardware_is_not_ruled_out(case: Case) -> str:
+    if case.causes.has_known_change:
+        return "The change may explain it, but the hardware is not ruled out."
+    return "The cause is unknown, and the hardware is not ruled out."
 
 
 def _nearest_workload(case: Case) -> str:
