@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from trainprint.comparison.alignment import StepPair
 from trainprint.comparison.trace import Trace
-from trainprint.core.places import Divergence, Flip
+from trainprint.core.places import MIN_ELEMENTS_FOR_A_FLIP, Divergence, Flip
 from trainprint.core.plan import COMPILED_NOTE
 from trainprint.digests.value import Digest, Location, locate
 from trainprint.store.records import Run
@@ -23,7 +23,6 @@ Origin = Literal["data", "initial_state", "generator", "structure", "unrecorded"
 _PHASES = {"local_gradient": 1, "gradient": 2, "weight": 3, "buffer": 3, "optimizer": 3}
 # A parameter server works after its workers' gradients, and before they hold the new weights.
 _SERVER_PHASE = 2.5
-_MIN_ELEMENTS_FOR_A_FLIP = 200
 _COMPUTED = {
     "activation": "the inputs and weights agree, but the output of '{name}' does not",
     "loss": "every activation agrees, but the loss does not: look at the labels, or at how the loss is computed",
@@ -80,7 +79,7 @@ def classify_flip(digest: Digest, location: Location) -> Flip | None:
     """Return None unless exactly one bit of one element differs."""
     if location.bit is None:
         return None
-    if "float" not in digest.dtype or math.prod(digest.shape) < _MIN_ELEMENTS_FOR_A_FLIP:
+    if "float" not in digest.dtype or math.prod(digest.shape) < MIN_ELEMENTS_FOR_A_FLIP:
         return Flip.WEAK
     if location.bit > 0:
         return Flip.CLEAR

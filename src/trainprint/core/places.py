@@ -5,6 +5,9 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, Literal, Self
 
+MIN_ELEMENTS_FOR_A_FLIP = 200
+"""In a smaller tensor, a change of code may move a single bit by chance."""
+
 
 @dataclass(frozen=True)
 class Device:

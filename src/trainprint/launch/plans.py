@@ -47,6 +47,9 @@ def _fault(settings: Settings, is_rerun: bool) -> dict[str, Any] | None:
     fault = settings.fault
     if fault.step is None or fault.node not in (None, settings.node):
         return None
+    # A script's first gradient is often a bias of a few elements, in which one bit would not raise the alarm.
+    is_anywhere = settings.workload is None and fault.tensor is None and fault.index == 0
+    planned = fault.model_dump() | {"prefers_large_tensor": is_anywhere}
     if not is_rerun or fault.recurrence == "persistent":
-        return fault.model_dump()
-    return fault.model_dump() | {"bit": fault.bit ^ 1} if fault.recurrence == "intermittent" else None
+        return planned
+    return planned | {"bit": fault.bit ^ 1} if fault.recurrence == "intermittent" else None

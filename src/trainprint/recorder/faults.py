@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trainprint.core.errors import did_you_mean
+from trainprint.core.places import MIN_ELEMENTS_FOR_A_FLIP
 from trainprint.digests.logical_bytes import unobserved
 from trainprint.recorder import torch_internals
 
@@ -34,6 +35,10 @@ class FaultPlanter:
     def offer(self, step: int, kind: str, named: Sequence[tuple[str, torch.Tensor]]) -> None:
         if not self._waiting or (step, kind) != (self._fault["step"], self._fault["kind"]):
             return
+        if self._fault.get("prefers_large_tensor"):
+            named = sorted(
+                named, key=lambda pair: torch_internals.local_shard(pair[1]).numel() < MIN_ELEMENTS_FOR_A_FLIP
+            )
         for name, tensor in named:
             self._offered.append(name)
             if self._fault["tensor"] in (None, name):
