@@ -44,7 +44,12 @@ _SERVER_OF_MODULE = {
     "trainprint.selftest.campaign": "workload",
 }
 # These only start other processes, so their own hash seed and thread count move no bit.
-_LAUNCHERS = ("trainprint.launch.torchrun", "trainprint.launch.rank_supervisor", "torch.distributed.run")
+_LAUNCHERS = (
+    "trainprint.launch.torchrun",
+    "trainprint.launch.rank_supervisor",
+    "torch.distributed.run",
+    "accelerate.commands.accelerate_cli",
+)
 _READ_AT_IMPORT = re.compile(r"(PYTHON|LD_|LC_|G?OMP_|MKL_|OPENBLAS_|NPY_|(PY)?TORCH_|TORCHDYNAMO|CUDA_|_ARGCOMPLETE)")
 # A training has both by default. The servers are unbuffered anyway, and see no GPU.
 _HARMLESS = ("PYTHONUNBUFFERED", "CUBLAS_WORKSPACE_CONFIG")
