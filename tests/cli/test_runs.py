@@ -1,6 +1,7 @@
 import pytest
 
-from tests.store.making import add_check, add_run, cli, flip
+from tests.store.making import add_changed, add_check, add_run, cli, flip
+from trainprint.core.platform import Platform
 from trainprint.store.store import Store, run_path
 
 
@@ -44,3 +45,11 @@ def test_show_has_the_run_with_its_own_checks_and_logs(store):
     assert document["logs"] == [store.full_path(f"logs/{run.run}/output.log")]
     assert all(word in shown for word in (run.fingerprint, "drift: why", "train_loss", "strict", *document["logs"]))
     assert "slow" not in shown and cli(store, "show", "nothing").code == 2
+
+
+def test_show_counts_the_modules_of_a_large_project_and_its_json_lists_them(store):
+    platform = Platform({f"module:project.part{number}": "hash" for number in range(2000)})
+    run = add_changed(store, {"platform": platform})
+    shown = cli(store, "show", run.run).out
+    assert shown.count("module:") < 50 and "more, which --json lists" in shown
+    assert cli(store, "show", run.run, "--json").json["platform"] == platform

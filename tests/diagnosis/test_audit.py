@@ -21,7 +21,7 @@ def test_noise_from_unseeded_numpy_needs_a_seed(cli):
     assert result.code == 1
     assert "input '0': the batch differs before the model sees it" in result.out
     assert "With seed, 2 runs agree, and 2 more confirm it" in result.out
-    assert "numpy.random.seed(0)" in result.out
+    assert "numpy.random.seed(0)" in result.out and "\\n" not in result.out
     explained = cli("explain", "latest")
     assert (explained.code, explained.json["operator"]) == (0, None)
     assert "No operator is at fault" in explained.json["reason"]

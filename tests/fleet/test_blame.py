@@ -123,3 +123,10 @@ def test_an_expectation_on_the_baselines_loss_can_hold_in_a_fleet(store, tmp_pat
     with_baseline(store)
     add_fleet(store, "xx")
     assert check(store, "--config-dir", tmp_path, "expectations=same")["verdict"] == "match"
+
+
+def test_a_new_script_is_not_told_of_an_unrelated_workload(store):
+    with_baseline(store)
+    promote(store, add_run(store, name="one", is_script=True), "")
+    first = verdict_on(store, add_run(store, name="another", is_script=True))
+    assert (first.verdict, "nearest known workload" in first.reason) == ("baselined", False)
