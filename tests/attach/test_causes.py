@@ -157,3 +157,37 @@ scale *= float(os.environ.get("SCALE", 1))
     monkeypatch.setenv("SCALE", "2")
     verdict = cli("run", "orchestrator=none", *command).json
     assert (verdict["verdict"], verdict["changes"], "cache.pt" in verdict["reason"]) == ("drift", {}, False)
+
+
+def test_a_variable_that_only_a_data_worker_reads_is_named(cli, script, monkeypatch):
+    setup = "(scale,) = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: len(os.getenv('A', 'a')))"
+    command = script(TRAINING.format(setup=setup, ending=""))
+    assert cli("run", "orchestrator=none", *command).json["verdict"] == "baselined"
+    monkeypatch.setenv("A", "abc")
+    assert "set for only one of the runs: A." in cli("run", "orchestrator=none", *command).json["reason"]
+
+
+def test_state_that_a_script_carries_from_run_to_run_drains_nobody(cli, script, tmp_path):
+    (tmp_path / "attempts.txt").write_text("")
+    setup = """
+attempts = pathlib.Path("attempts.txt")
+attempts.write_text(attempts.read_text() + "x")
+scale = 3 if attempts.read_text() == "xxx" else 1
+"""
+    command = script(TRAINING.format(setup=setup, ending=""))
+    assert cli("run", "orchestrator=none", *command).json["verdict"] == "baselined"
+    verdict = cli("run", "orchestrator=none", *command).json
+    assert (verdict["verdict"], verdict["next"]) == ("nondeterministic", "review")
+    assert "read attempts.txt, which the first run wrote" in verdict["reason"]
+    assert cli("run", "orchestrator=none", *FLIP, *command).json["verdict"] == "corrupt"
+
+
+def test_a_rerun_that_resumes_through_c_code_is_pointed_to_run_dir(cli, script):
+    setup = """
+from safetensors.torch import load_file, save_file
+if os.path.exists("last.safetensors"):
+    model.load_state_dict(load_file("last.safetensors"))
+"""
+    command = script(TRAINING.format(setup=setup, ending="save_file(model.state_dict(), 'last.safetensors')"))
+    verdict = cli("run", "orchestrator=none", *command).json
+    assert (verdict["verdict"], "{run_dir}" in verdict["reason"]) == ("nondeterministic", True)

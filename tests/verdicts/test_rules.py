@@ -114,6 +114,7 @@ REPEATS = Circumstances(known_to_repeat=True)
         ([WRONG, EQUAL], TWICE, replace(REPEATS, flags_held=False), "nondeterministic"),
         ([WRONG, EQUAL], TWICE, replace(REPEATS, flags_held=None), "nondeterministic"),
         ([WRONG, EQUAL], TWICE, replace(REPEATS, has_known_change=True), "nondeterministic"),
+        ([WRONG, EQUAL], TWICE, replace(REPEATS, carries_state=True), "nondeterministic"),
         ([replace(OTHER, replicas_agree=False)], {}, Circumstances(), "drift"),
         ([replace(OTHER, replicas_agree=False)], {}, Circumstances(Flip.CLEAR), "corrupt"),
     ],

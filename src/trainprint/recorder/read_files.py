@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import stat
-import sys
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from trainprint.recorder.file_events import Access
 from trainprint.recorder.hashing import WHOLE_FILE_BYTES, FirstHashes, combined, hash_if_readable, modified_at
 from trainprint.recorder.owners import OWN_FOLDER, Caller, Line, Owner, Owners
 from trainprint.recorder.packages import SITE_FOLDERS, STDLIB_FOLDER
-from trainprint.recorder.shared_paths import LEFT_BY_FIRST_RUN, READ_BY_WORKERS, SharedPaths
+from trainprint.recorder.shared_paths import LEFT_BY_FIRST_RUN, READ_BY_WORKERS, SharedPaths, is_data_worker
 
 MAX_FILES = 1000
 _MAX_EXTRA_BYTES = 1 << 30
@@ -122,7 +121,7 @@ class ReadFiles:
         started = self._first_run_started
         if started and not is_cached and started <= modified_at(path) < self._began and os.path.isfile(path):
             self._left_by_first_run.add(self._name(path))
-        if _is_data_worker():
+        if is_data_worker():
             self._read_by_workers.add(path)
         elif file := self._see(path):
             if not file.accesses and file.size <= _SETTINGS_FILE_BYTES and len(self._files) <= MAX_FILES:
@@ -162,7 +161,8 @@ class ReadFiles:
     def _add_saved_back(self, context: Context, name: str, file: _File, left: str, *, is_direct: bool) -> None:
         if left == file.hash_when_opened and file.accesses != {Access.UPDATE}:
             _add(context, name, left, is_direct=is_direct)
-        else:
+        elif is_direct:
+            # A library that rewrites a file of its own choosing is keeping its books, as a logger does.
             context.rewritten_files[name] = left
 
     def _name(self, path: str) -> str:
@@ -178,8 +178,3 @@ def _add(context: Context, name: str, content: str | None, *, is_direct: bool) -
     files = context.files if is_direct and len(context.files) < MAX_FILES else context.indirect_files
     if content and len(files) < MAX_FILES:
         files[name] = content
-
-
-def _is_data_worker() -> bool:
-    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    return worker_info is not None and worker_info() is not None

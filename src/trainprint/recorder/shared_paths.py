@@ -1,9 +1,11 @@
-"""Lists of paths that all the processes of a job add to, through files in the job's folder."""
+"""Lists of paths or names that all the processes of a job add to, through files in the job's folder."""
 
 import json
 import os
+import sys
 
 READ_BY_WORKERS = "read-by-workers"
+VARIABLES_OF_WORKERS = "variables-of-workers"
 LEFT_BY_FIRST_RUN = "left-by-first-run"
 _MAX_PATHS, _MAX_BYTES = 1000, 1 << 18
 
@@ -27,3 +29,8 @@ class SharedPaths:
             return []
         with open(self._file) as listed:
             return list(dict.fromkeys(json.loads(line) for line in listed if line.endswith("\n")))
+
+
+def is_data_worker() -> bool:
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return worker_info is not None and worker_info() is not None

@@ -26,7 +26,7 @@ class Sources:
     ) -> None:
         self._owners, self._hashes = Owners(users_folders), FirstHashes()
         self._files = ReadFiles(self._owners, self._hashes, job_folder, first_run_started)
-        self._variables = ReadVariables(self._owners)
+        self._variables = ReadVariables(self._owners, job_folder)
         self._is_script = False
         # Kept between calls: by the time that the process ends, __main__ has lost its __file__.
         self._code: set[str] = set()

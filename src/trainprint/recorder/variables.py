@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from trainprint.recorder.owners import Owner, Owners
+from trainprint.recorder.shared_paths import VARIABLES_OF_WORKERS, SharedPaths, is_data_worker
 
 WHOLE_ENVIRONMENT = "(a copy of all)"
 _MAX_VARIABLES = 256
@@ -23,8 +24,9 @@ _watching: list["ReadVariables"] = []
 
 
 class ReadVariables:
-    def __init__(self, owners: Owners) -> None:
+    def __init__(self, owners: Owners, job_folder: str) -> None:
         self._owners = owners
+        self._of_workers = SharedPaths(job_folder, VARIABLES_OF_WORKERS)
         self._by_line: dict[tuple[str, int], dict[str, bool]] = {}
         self._copying_lines: set[tuple[str, int]] = set()
 
@@ -46,6 +48,9 @@ class ReadVariables:
         read = self._by_line.setdefault(line, {})
         if name not in read:
             read[name] = is_set
+            # A line that copies the environment must not list it name by name.
+            if len(read) == 1 and is_data_worker():
+                self._of_workers.add(name)
             if sum(read.values()) >= _SHARE_OF_A_COPY * len(os.environ):
                 self._copying_lines.add(line)
 
@@ -55,6 +60,7 @@ class ReadVariables:
         for line, read in list(self._by_line.items()):
             if line not in self._copying_lines:
                 found = read | found
+        found = {name: _is_set(os.environ, name) for name in self._of_workers.read()} | found
         set_now = {name.upper() for name in os.environ}
         found = {name: name in set_now for name in self._pydantic_settings()} | found
         return dict(sorted(found.items())[:_MAX_VARIABLES])
@@ -81,10 +87,13 @@ def _look_up_and_note(environ: Any, key: Any) -> Any:
         while reader and _passes_look_ups_on(reader):
             reader = reader.f_back
         if reader:
-            is_set = environ.encodekey(key) in environ._data
             for watcher in _watching:
-                watcher.note(os.fsdecode(key), is_set, reader)
+                watcher.note(os.fsdecode(key), _is_set(environ, key), reader)
     return _look_up(environ, key)
+
+
+def _is_set(environ: Any, key: str | bytes) -> bool:
+    return environ.encodekey(key) in environ._data
 
 
 def _is_being_compiled() -> bool:

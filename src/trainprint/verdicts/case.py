@@ -127,13 +127,14 @@ class Case:
         group, runs = self.group, self.attempt.runs
         contexts = [run.context for run in runs if run.context]
         has_relaxed_flags = any(context.relaxed_flags for context in contexts)
-        between_runs = [likely_causes(runs[0], rerun).has_known_change for rerun in runs[1:]]
+        causes = [self.causes, *(likely_causes(runs[0], rerun) for rerun in runs[1:])]
         is_baseline = group.baseline is not None and self.reference.run == group.baseline.run
         is_same_platform = self.reference.relation is Relation.SAME_PLATFORM
         majority = group.vote.majority if group.vote.has_quorum and not self.peers_agree else None
         return Circumstances(
             flip=self.flip,
-            has_known_change=self.causes.has_known_change or any(between_runs),
+            has_known_change=any(each.has_known_change for each in causes),
+            carries_state=any(each.rewritten_files for each in causes),
             looks_like_a_race=self._looks_like_a_race(),
             flags_held=not has_relaxed_flags if has_relaxed_flags or len(contexts) == len(runs) else None,
             known_to_repeat=is_same_platform and is_baseline and group.baseline_is_known_to_repeat,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trainprint.core.context import Context
 from trainprint.store.records import Run
 
+USE_RUN_DIR = "Give each run a fresh folder for what it saves: {run_dir} in the command stands for one."
 _MAX_NAMED = 8
 
 
@@ -74,10 +75,7 @@ def explain_leftovers(first: Run, reruns: Sequence[Run]) -> str | None:
         left |= set(context.left_by_first_run) - {path for path, _ in unchanged}
     if not left:
         return None
-    return (
-        f"The rerun read {name_some(sorted(left))}, which the first run wrote. Give each run a fresh "
-        "folder for what it saves: {run_dir} in the command stands for one."
-    )
+    return f"The rerun read {name_some(sorted(left))}, which the first run wrote. {USE_RUN_DIR}"
 
 
 def _edited_files(then: Context, now: Context, *, now_finished: bool) -> set[str]:

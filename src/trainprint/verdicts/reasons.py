@@ -9,7 +9,7 @@ from trainprint.core.platform import Changes
 from trainprint.core.verdict import Recurrence
 from trainprint.store.records import Run
 from trainprint.verdicts.case import Case
-from trainprint.verdicts.causes import explain_leftovers
+from trainprint.verdicts.causes import USE_RUN_DIR, explain_leftovers
 from trainprint.verdicts.rules import Blame, Decision, Rule
 from trainprint.verdicts.speed import step_time
 from trainprint.verdicts.vote import QUORUM, Relation
@@ -67,8 +67,10 @@ def reason(decision: Decision, case: Case) -> str:
             return _drift(decision, case)
         case Rule.RUNS_DISAGREE:
             assert case.disagreement is not None
-            count = "Two" if len(case.examined) == 2 else "Three"
-            return f"{count} runs on this node disagree. {case.disagreement.reason} {_why_runs_disagree(case)}"
+            who = "Two runs on this node disagree"
+            if len(case.examined) > 2:
+                who = "Three runs on this node do not all agree"
+            return f"{who}. {case.disagreement.reason} {_why_runs_disagree(case)}"
         case Rule.NODES_DISAGREE if group.vote.node_count > 1:
             return f"No two of {group.vote.voter_count:,} nodes agree, so the workload does not repeat. {_AUDIT}"
         case Rule.NODES_DISAGREE:
@@ -277,6 +279,9 @@ def _why_runs_disagree(case: Case) -> str:
     if leftovers := explain_leftovers(case.attempt.run, case.attempt.reruns):
         return leftovers
     sentences = case.causes.sentences(only_known=False)
+    if case.disagreement and case.disagreement.origin == "initial_state":
+        # A checkpoint that C code reads, as safetensors does, is not seen.
+        sentences.append(f"The rerun may have resumed from what the first run saved. {USE_RUN_DIR}")
     if case.disagreement and case.disagreement.origin == "computation" and case.evidence.strict:
         sentences.append(_hardware_is_not_ruled_out(case))
     return " ".join([*sentences, _AUDIT])

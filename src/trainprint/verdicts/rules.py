@@ -95,6 +95,8 @@ class Circumstances:
     """It is set where the first difference is a single bit."""
     has_known_change: bool = False
     """A file or a variable that the code reads has changed."""
+    carries_state: bool = False
+    """The code reads a file and then changes it, so a run and its rerun may not have had the same settings."""
     looks_like_a_race: bool = False
     """Every run leaves the reference at the same tensor, each in its own way. An unseen setting can cause that."""
     flags_held: bool | None = True
@@ -231,7 +233,7 @@ def points_to_hardware(evidence: Evidence) -> bool:
         return False
     if known.flip is Flip.LOWEST_BIT or known.majority_gives_reference or known.device_failed:
         return True
-    is_expected_to_repeat = known.known_to_repeat and known.flags_held is True
+    is_expected_to_repeat = known.known_to_repeat and known.flags_held is True and not known.carries_state
     return evidence.runs_compute_differently and is_expected_to_repeat and not known.looks_like_a_race
 
 
