@@ -55,7 +55,7 @@ class ScriptRecording:
             return
         self._hooks.active = False
         if error := getattr(sys, "last_value", None):
-            self._recorder.close("crashed", f"the script raised {type(error).__name__}: {error}"[:2000])
+            self._recorder.close("crashed", f"the script raised {type(error).__name__}: {error}"[:2000].rstrip(": "))
         else:
             self._hooks.finish()
             self._recorder.close("complete")

@@ -14,7 +14,7 @@ from trainprint.diffing.locating import Finding, first_finding, is_comparable_ev
 from trainprint.diffing.measures import RungPair, StepMeasures, activation_pairs, module_of, typical_tolerance
 from trainprint.diffing.pairing import Pair, pair_tensors
 from trainprint.diffing.side import Side
-from trainprint.diffing.yardsticks import fp64_yardstick, native_yardstick
+from trainprint.diffing.yardsticks import fp64_yardstick, less_exact_side, native_yardstick
 from trainprint.store.sketches import Key, Sketches
 
 _FP64_ROUNDING = 1e-12
@@ -61,7 +61,8 @@ class _Ladder:
                 each for step in self._measured["fp64"] for each in step.all if each.key.call and not each.exceeds
             ]
             trusted, by_position = {each.key for each in agreed}, {each.key for each in agreed if not each.is_pooled}
-        native = RungPair(self._sketches("native"), self._pairing, native_yardstick(self._sides), by_position)
+        in_fp64 = self._sketches("fp64") if "fp64" in self._measured else None
+        native = RungPair(self._sketches("native"), self._pairing, native_yardstick(self._sides), by_position, in_fp64)
         self._measured["native"] = self._until_a_skipped_step(native.measure(self._steps()))
         if finding := self._first_finding("native", trusted):
             return self._with_native_finding(finding)
@@ -191,7 +192,9 @@ class _Ladder:
         if compiled and finding.measure.error > _GROSS and finding.measure.is_finite:
             opening = "The code is the same computation in fp64, but what was compiled from it is not."
             return self._with_finding("different", finding, "native", opening)
-        opening = f"It is the same computation in fp64, but one side is less exact than {self._precision()} explains."
+        inexact = less_exact_side(self._sides)
+        who = "one side" if inexact is None else f"the {('first', 'second')[inexact]} side"
+        opening = f"It is the same computation in fp64, but {who} is less exact than {self._precision()} explains."
         return self._with_finding("precision", finding, "native", opening)
 
     def _with_finding(self, result: Result, finding: Finding, rung: Rung, opening: str = "") -> Diff:

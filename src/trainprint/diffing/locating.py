@@ -29,6 +29,8 @@ class Finding:
     source: str | None = None
     factor: float | None = None
     """It is set if the second side's tensor is the first side's times this. For gradients, it holds for them all."""
+    is_trained: bool = False
+    """It is set for the update of a tensor that has a gradient, unlike a buffer or an EMA copy."""
 
 
 def first_finding(
@@ -52,8 +54,8 @@ def first_finding(
             return Finding(wrong_gradients[0], module_of(wrong_gradients[0].key), "masks")
         return _of_gradients(step.gradients, wrong_gradients, sides[1])
     if wrong := next((each for each in step.updates if each.exceeds), None):
-        module = module_of(wrong.key)
-        return Finding(wrong, module, "update", _source_of(module, sides[1]), _factor(wrong))
+        module, is_trained = module_of(wrong.key), any(each.name == wrong.name for each in step.gradients)
+        return Finding(wrong, module, "update", _source_of(module, sides[1]), _factor(wrong), is_trained)
     return _in_evaluation(step, sides, trusted)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from trainprint.core.ladder import ROUNDING, precision_of
-from trainprint.diffing.distance import distance, length, norm_of, pooled_distance, relative
+from trainprint.diffing.distance import distance, length, norm_of, pooled_distance, relative, relative_error
 from trainprint.diffing.pairing import Pair, Pairing, module_names
 from trainprint.store.sketches import Key, Noise, NoiseSize, Sketch, Sketches
 
@@ -67,12 +67,15 @@ class StepMeasures:
 
 @dataclass(frozen=True)
 class RungPair:
-    """Both sides' sketches of one rung. The activations in `by_position` are never compared as pooled."""
+    """Both sides' sketches of one rung."""
 
     sides: tuple[Sketches, Sketches]
     pairing: Pairing
     yardstick: Yardstick
     by_position: Collection[Key] = ()
+    """These activations are never compared as pooled."""
+    in_fp64: tuple[Sketches, Sketches] | None = None
+    """The same sides on the fp64 rung, if this is the native one."""
 
     def measure(self, steps: Collection[int]) -> list[StepMeasures]:
         activations: dict[tuple[int, bool], list[Measure]] = defaultdict(list)
@@ -123,15 +126,32 @@ class RungPair:
         # The step's typical noise is a floor, for a tensor that the noise happened to leave still.
         per_element = _typical([noise / math.sqrt(one.rows * one.columns) for _, one, _, noise in found])
         per_norm = _typical([relative(noise, norm_of(one), norm_of(other)) for _, one, other, noise in found])
+        shared = [self._shared_error(pair, step, kind) for pair, *_ in found]
+        # Where most tensors are far from fp64, that rung has gone another way, and says nothing about rounding.
+        if _typical(shared) > MARGIN * max(per_norm, yardstick.unit):
+            shared = [0.0] * len(found)
         measures = []
-        for pair, one, other, noise in found:
+        for (pair, one, other, noise), shared_error in zip(found, shared, strict=True):
             count, norms = one.rows * one.columns, (norm_of(one), norm_of(other))
-            rounded = max(each.weight_norm * ROUNDING[precision_of(each.dtype)] for each in (one, other))
-            noise = max(noise, per_element * math.sqrt(count), rounded)
-            tolerance = _margin(count) * max(relative(noise, *norms), per_norm, yardstick.unit)
+            rounding = max(ROUNDING[precision_of(each.dtype)] for each in (one, other))
+            noise = max(noise, per_element * math.sqrt(count), max(one.weight_norm, other.weight_norm) * rounding)
+            tolerance = _margin(count) * max(relative(noise, *norms), per_norm, shared_error, yardstick.unit)
             key = pair[1].keys(step, kind)[0]
             measures.append(Measure(key, pair[1].name, relative(distance(one, other), *norms), tolerance, (one, other)))
         return measures
+
+    def _shared_error(self, pair: Pair, step: int, kind: str) -> float:
+        """Return the smaller of the two sides' errors against their own fp64 results.
+
+        Noise does not show a bias, such as that of a long sum in bf16, and a bias that both sides have is no change.
+        """
+        if self.in_fp64 is None:
+            return 0.0
+        error = min(
+            relative_error(joined.sketch_in(wide, step, kind), joined.sketch_in(native, step, kind))
+            for joined, native, wide in zip(pair, self.sides, self.in_fp64, strict=True)
+        )
+        return error if math.isfinite(error) else 0.0
 
 
 def activation_pairs(sides: tuple[Sketches, Sketches], pairing: Pairing) -> Iterator[tuple[Key, Key]]:

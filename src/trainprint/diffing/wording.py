@@ -15,6 +15,7 @@ COMPILED_MASKS = (
     "set torch._inductor.config.fallback_random = True, or set dropout to 0 on both sides."
 )
 _MAX_NAMES = 6
+_SAME_SAMPLES = 0.01
 
 
 def table_row(measure: Measure, rung: Rung, side: Sketches) -> TensorError:
@@ -42,9 +43,12 @@ def describe(finding: Finding, first: TensorError) -> str:
     size = size if measure.is_finite else "in that one side has NaN or infinity"
     source = f" ({finding.source})" if finding.source else ""
     if finding.stage == "data":
+        how = "holds other samples"
+        if measure.error < _SAME_SAMPLES:
+            how = f"differs by {measure.error:.1e}, as if its samples were prepared in another way"
         return (
-            f"The two sides were given other data at step {step}: the input '{first.tensor}' holds other samples. Feed "
-            "both the same samples in each step. Their order, and how they are split, do not matter."
+            f"The two sides were given other data at step {step}: the input '{first.tensor}' {how}. Feed both the same "
+            "samples in each step. Their order, and how they are split, do not matter."
         )
     if finding.stage == "masks":
         return (
@@ -57,6 +61,11 @@ def describe(finding: Finding, first: TensorError) -> str:
             f"At step {step}, every gradient is {finding.factor:.6g} times the other side's. Look at how the loss is "
             "scaled, averaged over micro-batches or ranks, and clipped."
         )
+    if finding.stage == "backward" and 0 in (norms := [sketch.norm for sketch in measure.sketches]):
+        return (
+            f"At step {step}, '{first.tensor}'{source} gets no gradient on the {('first', 'second')[norms.index(0)]} "
+            "side. Look for a frozen weight, a detached tensor, or a module that is skipped."
+        )
     if finding.stage == "backward":
         return (
             f"At step {step}, the gradient of '{first.tensor}'{source} is the first that differs, {size}. No module's "
@@ -65,7 +74,7 @@ def describe(finding: Finding, first: TensorError) -> str:
     if finding.stage == "update":
         how = f"is {finding.factor:.6g} times the other side's" if finding.factor is not None else f"differs {size}"
         advice = "the code that updates it"
-        if first.kind == "weight":
+        if finding.is_trained:
             advice = "the optimizer, its learning rate and schedule, and its weight decay"
         return f"The gradients agree, but at step {step} the update of '{first.tensor}' {how}. Look at {advice}."
     when = f"In the evaluation at step {step}" if finding.stage == "evaluation" else f"At step {step}"

@@ -32,17 +32,23 @@ def native_yardstick(sides: tuple[Side, Side]) -> Yardstick:
     A side that rounds more than it says would otherwise widen its own tolerance.
     """
     units = [ROUNDING[side.precision] for side in sides]
-    errors = [_error_against_fp64(side) for side in sides]
+    inexact = less_exact_side(sides)
     number = min(
         (0, 1),
         key=lambda each: (
             sides[each].run.nonfinite,
             -units[each],
-            errors[each] > MARGIN * errors[1 - each] > 0,
+            each == inexact,
             not sides[each].has_noise("native"),
         ),
     )
     return Yardstick(sides[number].noise("native"), number, max(units))
+
+
+def less_exact_side(sides: tuple[Side, Side]) -> int | None:
+    """Return the side whose first gradients are clearly further from those in fp64, if there is one."""
+    errors = [_error_against_fp64(side) for side in sides]
+    return next((each for each in (0, 1) if errors[each] > MARGIN * errors[1 - each] > 0), None)
 
 
 def _error_against_fp64(side: Side) -> float:

@@ -164,7 +164,9 @@ class Network(nn.Module):
         return self.layers if has("renamed") else self.blocks
 
     def forward(self, x: torch.Tensor) -> Any:
-        x = self.stem(x)
+        # On a CPU, torch's layer norm sums its gradients in the dtype of its input, and in bf16 that loses half of a
+        # long sum. diff rightly calls that `precision`, so the residual stream stays in fp32.
+        x = self.stem(x).float()
         for block in self.stack():
             x = checkpoint(block, x, use_reentrant=False) if has("recomputation") else block(x)
         return self.head(x)

@@ -42,7 +42,21 @@ def promote_process() -> None:
     for name in _SCALER_METHODS:
         setattr(torch.amp.GradScaler, name, _unpromoted(getattr(torch.amp.GradScaler, name)))
     module_hooks.register_module_parameter_registration_hook(lambda _, name, tensor: widen_in_place([(name, tensor)]))
+    _keep_narrow_limits()
     _Promotion().__enter__()  # type: ignore[no-untyped-call]
+
+
+def _keep_narrow_limits() -> None:
+    """An epsilon that is taken from a tensor's dtype is part of the computation, so it must not shrink with fp64."""
+    finfo, rms_norm = torch.finfo, torch.rms_norm
+
+    def narrow_finfo(dtype: torch.dtype = torch.float32) -> torch.finfo:
+        return finfo(torch.float32 if dtype is torch.float64 else dtype)
+
+    def narrow_rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+        return rms_norm(input, normalized_shape, weight, finfo(torch.float32).eps if eps is None else eps)
+
+    torch.finfo, torch.rms_norm = narrow_finfo, narrow_rms_norm  # type: ignore[assignment, misc]
 
 
 def widen_in_place(named: Named) -> None:
