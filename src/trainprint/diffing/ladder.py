@@ -87,6 +87,8 @@ class _Ladder:
             return self._answer(
                 "inconclusive", f"The gradient of '{unreadable[0]}' is of a kind that cannot be sketched."
             )
+        if natives[0].flat_shards != natives[1].flat_shards:
+            return self._answer("inconclusive", wording.FLAT_SHARDS)
         # Weights that start as all zeros or all ones pair up between any two models.
         paired, restarted = (_random_elements(pairs) for pairs in (pairing.pairs, pairing.other_start))
         lone = max(sum(each.size for each in side if each.start.kind == "weight") for side in pairing.unpaired)

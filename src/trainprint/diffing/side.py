@@ -1,5 +1,6 @@
 """One of the two runs of a diff. It reads what is stored of the run, and replays the run for the rest."""
 
+import re
 import shlex
 import tempfile
 from contextlib import suppress
@@ -21,6 +22,7 @@ from trainprint.store.traces import StoredTrace
 
 # Adam holds a weight, its gradient and two moments.
 _FP64_BYTES_PER_WEIGHT = 4 * 8
+_EXCEPTION = re.compile(r"\b\w+(?:Error|Exception): \S.{0,300}")
 
 
 class Side:
@@ -91,7 +93,7 @@ class Side:
             scratch = Store(folder)
             again = self._replay(scratch, "native", 0.0)
             if not again.complete:
-                raise self._not_replayable(f"its replay failed: {again.error}")
+                raise self._not_replayable(f"its replay failed: {_failure_of(scratch, again)}")
             changes = run.platform.changes_to(again.platform)
             if changed := [name for name in changes if field_kind(name) is FieldKind.DATA]:
                 raise self._not_replayable(f"its code or data are no longer as recorded ({', '.join(changed[:3])})")
@@ -120,7 +122,7 @@ class Side:
             again = self._replay(scratch := Store(folder), rung, noise)
             # What a script does after its last step, such as an export, may fail in fp64 and matter to nobody.
             if again.last_step < self.run.last_step and not (again.complete and noise and again.last_step):
-                raise EvidenceError(again.error or f"it ended after step {again.last_step}")
+                raise EvidenceError(_failure_of(scratch, again))
             return self._sketches_of(scratch, again)
 
     def _replay(self, scratch: Store, rung: Rung, noise: float) -> Run:
@@ -141,7 +143,7 @@ class Side:
 
     def _sketches_of(self, scratch: Store, again: Run) -> Sketches:
         if (sketches := stored.read_sketches(scratch, again.run, "native")) is None:
-            raise EvidenceError(again.error or "it left no sketches")
+            raise EvidenceError(_failure_of(scratch, again))
         return sketches
 
     def _not_replayable(self, why: str) -> EvidenceError:
@@ -153,3 +155,10 @@ class Side:
             f"Run {self.run.run} is not calibrated, and {why.removesuffix('.')}. To calibrate that side, run this with "
             f"its code and data: trainprint record calibrate=true {subject}"
         )
+
+
+def _failure_of(scratch: Store, replay: Run) -> str:
+    """A replay's log is neither shown nor kept, and a launcher's exit status does not tell what a rank raised."""
+    error = replay.error or f"it ended after step {replay.last_step}"
+    raised = _EXCEPTION.search("\n".join(scratch.logs(replay.run).values()))
+    return f"{error} ({raised[0].strip()})" if raised and "raised" not in error and "Error" not in error else error

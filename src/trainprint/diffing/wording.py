@@ -14,6 +14,10 @@ COMPILED_MASKS = (
     "Compiled dropout draws other masks than eager dropout, so the two sides cannot be lined up. For this comparison, "
     "set torch._inductor.config.fallback_random = True, or set dropout to 0 on both sides."
 )
+FLAT_SHARDS = (
+    "FullyShardedDataParallel flattens the weights, so they line up only with a side that is sharded in the same way. "
+    "Use FSDP2 (fully_shard), or the same wrapping and number of ranks on both sides."
+)
 _MAX_NAMES = 6
 _SAME_SAMPLES = 0.01
 

@@ -30,6 +30,7 @@ def read_job_sketches(folder: Path) -> Sketches | None:
         max(document["optimizers"] for document in documents),
         any(document["is_compiled"] for document in documents),
         sorted({name for document in documents for name in document["unreadable"]}),
+        sum(document["is_flattened"] for document in documents),
     )
 
 

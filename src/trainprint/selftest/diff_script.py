@@ -3,7 +3,6 @@
 Usage: train.py MODEL PRECISION SEED OUTPUT [CHANGE ...]. diff_cases.py lists the changes.
 """
 
-import contextlib
 import math
 import os
 import sys
@@ -226,13 +225,12 @@ def run_passes(model: Any, inputs: torch.Tensor, labels: torch.Tensor, scaler: t
     total = torch.zeros(())
     for x, y in zip(own_inputs, own_labels, strict=True):
         with torch.autocast("cpu", torch.bfloat16, enabled=(PRECISION == "bf16") != has("other_precision")):
-            logits = model(x).float().flatten(0, -2)
+            logits = (model.module if has("never_reduced") else model)(x).float().flatten(0, -2)
         loss = F.cross_entropy(logits, y.flatten(), label_smoothing=0.001 if has("label_smoothing") else 0.0)
         share = (y != IGNORED).sum() / (labels != IGNORED).sum()
         total += (loss * share).detach()
         weight = 1 if has("loss_not_divided") else 1 / len(own_inputs) if has("mean_of_means") else share
-        with model.no_sync() if has("never_reduced") else contextlib.nullcontext():
-            scaler.scale(loss * weight * (1 if has("world_size_twice") else shares)).backward()
+        scaler.scale(loss * weight * (1 if has("world_size_twice") else shares)).backward()
     if shares > 1:
         dist.all_reduce(total)
     return float(total)

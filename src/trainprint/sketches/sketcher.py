@@ -25,12 +25,18 @@ from trainprint.sketches.shards import Placement, placement_of, plain_elements
 
 
 class Sketcher:
-    """The recorder's observer. `other_models` lists those that may never be called, such as an EMA copy."""
+    """The recorder's observer.
 
-    def __init__(self, recorder: Recorder, other_models: Callable[[], list[Model]] = list) -> None:
+    `other_models` lists those that may never be called, such as an EMA copy. The worker of a parameter server does not
+    own its weights: it has copies of them, and a share of their gradients.
+    """
+
+    def __init__(
+        self, recorder: Recorder, other_models: Callable[[], list[Model]] = list, *, owns_weights: bool = True
+    ) -> None:
         options = recorder.plan.sketches
         assert options is not None
-        self._recorder, self._other_models = recorder, other_models
+        self._recorder, self._other_models, self._owns_weights = recorder, other_models, owns_weights
         self._is_promoted, self._noise = options["rung"] == "fp64", options["noise"]
         self._activations = Activations()
         self._rows: dict[tuple[int, str, str], Row] = {}
@@ -39,7 +45,7 @@ class Sketcher:
         self._loose: dict[str, torch.Tensor] = {}
         self._names: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """A tensor keeps its first name, although the recorder names a model anew when it is first called."""
-        self._started: set[str] = set()
+        self._first_shapes: dict[str, torch.Size] = {}
         self._optimizers: set[int] = set()
         self._open_calls: list[Row | None] = []
         self._is_evaluating = False
@@ -48,6 +54,7 @@ class Sketcher:
         """As the model was called. What is drawn between its calls belongs to the data."""
         self._precisions = {"fp64"}
         self._unreadable: set[str] = set()
+        self._is_flattened = False
 
     def model_begins(self, model: Model) -> None:
         self._models[model] = None
@@ -87,6 +94,10 @@ class Sketcher:
         gradients = [(name, tensor.grad) for name, tensor in parameters if tensor.grad is not None]
         with unobserved():
             self._start(parameters, "weight")
+            self._is_flattened |= any(
+                tensor.ndim == 1 and self._first_shapes.get(name, tensor.shape) != tensor.shape
+                for name, tensor in parameters
+            )
             held = {id(tensor) for model in self._models for _, tensor in model.parameters()}
             self._loose |= {name: tensor for name, tensor in parameters if id(tensor) not in held}
             if self._noise:
@@ -114,6 +125,7 @@ class Sketcher:
             "optimizers": len(self._optimizers),
             "is_compiled": torch_internals.anything_was_compiled(),
             "unreadable": sorted(self._unreadable),
+            "is_flattened": self._is_flattened,
         }
         with unobserved():
             text = json.dumps(document, default=torch.Tensor.tolist)
@@ -127,14 +139,15 @@ class Sketcher:
 
     def _start(self, named: Named, kind: str) -> None:
         """Sketch the first values of the tensors that are new, and then add the noise."""
-        new = [(name, tensor) for name, tensor in named if name not in self._started]
+        new = [(name, tensor) for name, tensor in named if name not in self._first_shapes]
         new = [(name, tensor) for name, tensor in new if not nn.parameter.is_lazy(tensor)]
-        self._started.update(name for name, _ in new)
+        self._first_shapes |= {name: tensor.shape for name, tensor in new}
         if self._noise and kind == "weight":
             noise.perturb_weights(new, self._noise)
         self._add(self._recorder.plan.first_step - 1, kind, new)
         for _, tensor in new if kind == "weight" else ():
             self._precisions.add(precision_of(str(tensor.dtype).removeprefix("torch.")))
+            self._is_flattened |= hasattr(tensor, "_is_flat_param")
             self._device = self._device if tensor.is_cpu or tensor.is_meta else tensor.device
 
     def _add_state(self, step: int) -> None:
@@ -154,7 +167,7 @@ class Sketcher:
         yield "weight", list(self._loose.items())
 
     def _add(self, step: int, kind: str, named: Named, factor: float = 1.0) -> None:
-        for name, tensor in named:
+        for name, tensor in named if self._owns_weights or kind == "buffer" else ():
             if not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
                 continue
             if (local := plain_elements(tensor)) is None:

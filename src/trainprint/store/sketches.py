@@ -66,6 +66,8 @@ class Sketches:
     optimizers: int = 0
     is_compiled: bool = False
     unreadable: list[str] = field(default_factory=list)
+    flat_shards: int = 0
+    """Over how many ranks the first FSDP has cut its flattened weights, or 0. Such a shard has no coordinates."""
     failure: str | None = None
     """Why the rung could not run."""
 

@@ -71,7 +71,9 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
         recorder = training.build_recorder(plan, Spool(folder), {"data": job.data_hash, **users_code}, sources)
         hooks = Hooks(recorder)
         trace_operators(recorder, hooks)
-        recorder.observer = Sketcher(recorder) if plan.sketches else None
+        if plan.sketches:
+            owns_weights = job.settings.engine.name != "ps" or parallelism.is_server
+            recorder.observer = Sketcher(recorder, owns_weights=owns_weights)
         hooks.install()
         if not runs_again:
             gc.freeze()

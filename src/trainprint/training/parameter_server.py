@@ -172,6 +172,8 @@ class Server(_Role):
                 if name not in self._stale:
                     self._stale[name] = torch.zeros(self.trainers, len(parameter), dtype=torch.bool)
                 self._stale[name][:, rows] = True
+        if recorder.observer:
+            recorder.observer.see_gradients(self._optimizer, self._shard)
         self._optimizer.step()
 
     def _reply(self, worker: int) -> None:

@@ -156,7 +156,7 @@ class Case:
         if self.attempt.run.faulted or comparison.flip in (Flip.CLEAR, Flip.LOWEST_BIT):
             return "a single flipped bit is not rounding"
         if self.diff:
-            return None if self.diff.exit_code == 0 else f"it accepts rounding, and diff's result is {self.diff.result}"
+            return None if self.diff.exit_code == 0 else f"it accepts rounding, and diff says '{self.diff.result}'"
         if changed := [name for name in self.group.changes if field_kind(name) is not FieldKind.SOFTWARE]:
             return f"it accepts changes of software only, and {changed[0]} changed"
         if not comparison.inputs_equal or "input" not in self.attempt.run.workload.kinds:

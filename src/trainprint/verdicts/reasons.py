@@ -254,7 +254,7 @@ def _drift(decision: Decision, case: Case) -> str:
     is_unexplained = case.reference.relation is Relation.SAME_PLATFORM
     sentences += case.causes.sentences(only_known=not is_unexplained)
     if case.diff:
-        sentences.append(f"Diff's result is {case.diff.result}: {case.diff.reason}")
+        sentences.append(f"The result of diff is '{case.diff.result}'. {case.diff.reason}")
     elif comparison.size is not None:
         precision = case.attempt.run.workload.get("precision")
         rounding = f"; one rounding in {precision} is {_ROUNDING[precision]:.1e}" if precision in _ROUNDING else ""
