@@ -110,3 +110,13 @@ def test_a_name_in_a_chart_stays_text(visit, tmp_path):
     names = ["</text><script>1</script>"[:19], "$\\frac$", "a  1.23456"]
     (tmp_path / "chart.html").write_text(charts.fleet_chart_svg([row("id", name, "match") for name in names]))
     assert set(names) < set(visit(tmp_path / "chart.html").locator("text").all_text_contents())
+
+
+def test_a_diff_plots_error_against_tolerance(cli, visit):
+    cli("record", *SMALL, f"name={HOSTILE}")
+    result = cli("diff", "latest", "workload.learning_rate=0.5").json
+    page = visit(result["report"])
+    assert page.inner_text("h1") == "DIFFERENT"
+    assert result["first"]["tensor"] in page.locator(".place dd").all_inner_texts()
+    (drawn,) = page.locator("svg").all_text_contents()
+    assert "tolerance" in drawn and "error" in drawn

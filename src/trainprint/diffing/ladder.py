@@ -239,6 +239,11 @@ class _Ladder:
         count, sketches = self._last_step - self._first_step + 1, self._sketches("native")
         if self._sides[0].run.last_step != self._sides[1].run.last_step:
             self._notes.append(f"One run was stopped at step {self._last_step}, so later steps were not compared.")
+        if (typical_tolerance(self._measured["native"][0].gradients) or 0) > _GROSS:
+            self._notes.append(
+                f"In {self._precision()}, rounding alone changes most of the first gradients entirely. The kernels of "
+                "the backward pass were therefore hardly tested."
+            )
         if count > STEPS_IN_FULL:
             self._notes.append(
                 f"After the first {STEPS_IN_FULL} steps, only some were compared, with the updates between them."

@@ -4,7 +4,9 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from trainprint.core.ladder import ROUNDING, precision_of
 from trainprint.diffing.distance import distance, length, norm_of, pooled_distance, relative, relative_error
@@ -85,7 +87,7 @@ class RungPair:
         pairs = [*self.pairing.pairs, *self.pairing.other_start]
         ends = {key.name: position for position, key in enumerate(self.sides[1].rows) if key.kind == "output"}
         backward = sorted(pairs, key=lambda pair: ends.get(module_of(pair[1].pieces[0].start), math.inf))[::-1]
-        return [
+        measured = [
             StepMeasures(
                 step,
                 activations[step, False],
@@ -95,6 +97,7 @@ class RungPair:
             )
             for step in sorted(steps)
         ]
+        return _without_moved_updates(measured)
 
     def _activation(self, *keys: Key) -> Measure:
         one, other = (side.rows[key] for side, key in zip(self.sides, keys, strict=True))
@@ -152,6 +155,25 @@ class RungPair:
             for joined, native, wide in zip(pair, self.sides, self.in_fp64, strict=True)
         )
         return error if math.isfinite(error) else 0.0
+
+
+def _without_moved_updates(steps: list[StepMeasures]) -> list[StepMeasures]:
+    """Leave out the updates of an untrained tensor, such as an EMA copy, if they differ but add up to the same.
+
+    One side may make them just before a step ends, and the other just after.
+    """
+    trained = {each.name for step in steps for each in step.gradients}
+    updates: dict[str, list[Measure]] = defaultdict(list)
+    for each in (each for step in steps for each in step.updates if each.name not in trained):
+        updates[each.name].append(each)
+    moved = {name for name, own in updates.items() if any(each.exceeds for each in own) and _add_up_alike(own)}
+    return [replace(step, updates=[each for each in step.updates if each.name not in moved]) for step in steps]
+
+
+def _add_up_alike(updates: list[Measure]) -> bool:
+    difference = np.sum([each.sketches[0].values - each.sketches[1].values for each in updates], axis=0)
+    allowed = sum(each.tolerance * (norm_of(each.sketches[0]) or norm_of(each.sketches[1])) for each in updates)
+    return length(difference) <= allowed < math.inf
 
 
 def activation_pairs(sides: tuple[Sketches, Sketches], pairing: Pairing) -> Iterator[tuple[Key, Key]]:

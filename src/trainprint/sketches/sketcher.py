@@ -94,6 +94,8 @@ class Sketcher:
         gradients = [(name, tensor.grad) for name, tensor in parameters if tensor.grad is not None]
         with unobserved():
             self._start(parameters, "weight")
+            if step == self._recorder.plan.first_step:
+                self._start_other_models()
             self._is_flattened |= any(
                 tensor.ndim == 1 and self._first_shapes.get(name, tensor.shape) != tensor.shape
                 for name, tensor in parameters
@@ -149,6 +151,12 @@ class Sketcher:
             self._precisions.add(precision_of(str(tensor.dtype).removeprefix("torch.")))
             self._is_flattened |= hasattr(tensor, "_is_flat_param")
             self._device = self._device if tensor.is_cpu or tensor.is_meta else tensor.device
+
+    def _start_other_models(self) -> None:
+        """Do this before the first update, since an EMA copy may move before the step is seen to end."""
+        for model in self._other_models():
+            self._start(self._named(model.parameters()), "weight")
+            self._start(self._named(model.buffers()), "buffer")
 
     def _add_state(self, step: int) -> None:
         seen: set[int] = set()
