@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-_NOT_BENCHMARKS = ("__main__", "ratios", "commands", "bare_training")
+_NOT_BENCHMARKS = ("__main__", "ratios", "commands", "bare_training", "pretrained_training")
 
 
 def main() -> int:

@@ -173,7 +173,7 @@ class Server(_Role):
                     self._stale[name] = torch.zeros(self.trainers, len(parameter), dtype=torch.bool)
                 self._stale[name][:, rows] = True
         if recorder.observer:
-            recorder.observer.see_gradients(self._optimizer, self._shard)
+            recorder.observer.see_gradients(self._optimizer, list(self._shard))
         self._optimizer.step()
 
     def _reply(self, worker: int) -> None:
