@@ -1,6 +1,7 @@
 """A drift against a calibrated baseline says which kind it is."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +43,20 @@ def test_a_fleet_finds_out_once(cli):
     assert "replaying" not in judgement.err
     rows = [row for row in judgement.json["nodes"] if row["node"] in ("n0", "n1", "n2")]
     assert [(row["verdict"], row["diff"]["result"]) for row in rows] == [("drift", "rounding")] * 3
+
+
+def test_prune_deletes_sketches_and_diffs_with_their_run(cli):
+    baseline = cli("show", "before@baseline").json["run"]
+    other = cli("diff", baseline, *TRAIN, "epsilon").json["runs"][1]
+    cli("diff", other, baseline)
+
+    def owners(folder):
+        return {path.relative_to(folder).parts[0] for path in folder.rglob("*.parquet")}
+
+    folders = [Path(cli.store, name) for name in ("sketches", "diffs")]
+    assert [owners(folder) for folder in folders] == [{baseline, other}] * 2
+    assert cli("prune", "--older-than", "0s").code == 0
+    assert [owners(folder) for folder in folders] == [{baseline}] * 2
 
 
 def test_the_tables_are_ready_for_pandas(calibrated):

@@ -20,7 +20,7 @@ from trainprint.verdicts.state import NodeState, node_states
 
 STALE_SECONDS = 24 * 3600
 """A draft, a claim or a file without its run is a dead writer's after this long."""
-_OF_ONE_RUN = ("logs", "operators", "sketches", "imported")
+_OF_ONE_RUN = ("logs", "operators", "sketches", "diffs", "imported")
 _RECORDS = ("runs", "checks", "fleets", "baselines")
 _FOLDERS = (*_RECORDS, "traces", "rng", "data", "reports", "meetings", *_OF_ONE_RUN, claims.FOLDER, snapshots.FOLDER)
 _HASHED_FILE = re.compile(r"\w+/([0-9a-f]{64})\.parquet")

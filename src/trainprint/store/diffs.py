@@ -37,5 +37,6 @@ def claim_diff(store: Store, baseline: Run, run: Run) -> bool:
 
 
 def diffs_folder(baseline: Run, run: Run) -> str:
+    """It is under the baseline's id, so that `prune` deletes it with that run."""
     bits = [run.fingerprint, *(rank.final_state for rank in run.ranks)]
-    return f"diffs/{key_of({'baseline': baseline.run, 'bits': bits, 'platform': run.platform})}"
+    return f"diffs/{baseline.run}/{key_of({'bits': bits, 'platform': run.platform})}"
