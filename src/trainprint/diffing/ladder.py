@@ -6,14 +6,13 @@ from dataclasses import replace
 from trainprint.core.diff_result import Diff, Result, TensorError
 from trainprint.core.errors import EvidenceError
 from trainprint.core.ladder import STEPS_IN_FULL, Rung, coarsest, is_sketched
-from trainprint.core.text import counted
 from trainprint.diffing import wording
 from trainprint.diffing.digests import is_cut_short, settle_by_digests
-from trainprint.diffing.distance import last_bits, length, norm_of, pooled_distance, relative, relative_error
 from trainprint.diffing.locating import Finding, first_finding, is_comparable_evaluation
-from trainprint.diffing.measures import RungPair, StepMeasures, activation_pairs, module_of, typical_tolerance
-from trainprint.diffing.pairing import Pair, pair_tensors
+from trainprint.diffing.measures import RungPair, StepMeasures, typical_tolerance
+from trainprint.diffing.pairing import pair_tensors
 from trainprint.diffing.side import Side
+from trainprint.diffing.starts import data_start_error, refuse_unlike_trainings, weight_start_error
 from trainprint.diffing.yardsticks import fp64_yardstick, less_exact_side, native_yardstick
 from trainprint.store.sketches import Key, Sketches
 
@@ -43,8 +42,8 @@ class _Ladder:
         self._notes = wording.unpaired_notes(self._pairing, self._run_ids)
 
     def climb(self) -> Diff:
-        if diff := self._refuse_unlike_trainings():
-            return diff
+        if unlike := refuse_unlike_trainings(self._sketches("native"), self._pairing):
+            return self._answer(unlike.result, unlike.reason, unlike.first)
         trusted: set[Key] | None = None
         by_position: set[Key] = set()
         if problem := self._why_fp64_cannot_run():
@@ -81,38 +80,6 @@ class _Ladder:
         is_same_end = one.workload.get("steps") == other.workload.get("steps") or self._last_step not in steps
         return [*steps, self._last_step + 1] if one.last_step == other.last_step and is_same_end else steps
 
-    def _refuse_unlike_trainings(self) -> Diff | None:
-        pairing, natives = self._pairing, self._sketches("native")
-        if unreadable := [name for side in natives for name in side.unreadable]:
-            return self._answer(
-                "inconclusive", f"The gradient of '{unreadable[0]}' is of a kind that cannot be sketched."
-            )
-        if natives[0].flat_shards != natives[1].flat_shards:
-            return self._answer("inconclusive", wording.FLAT_SHARDS)
-        # Weights that start as all zeros or all ones pair up between any two models.
-        paired, restarted = (_random_elements(pairs) for pairs in (pairing.pairs, pairing.other_start))
-        lone = max(sum(each.size for each in side if each.start.kind == "weight") for side in pairing.unpaired)
-        if restarted > paired and restarted >= lone:
-            name = next(pair[1].name for pair in pairing.other_start if _random_elements([pair]))
-            reason = f"The two sides start from other weights, '{name}' among them. {wording.SAME_START}"
-            return self._answer("inconclusive", reason)
-        if lone > paired and not (lone < sum(pair[0].pieces[0].size for pair in pairing.pairs) and not paired):
-            reason = (
-                "These are unrelated trainings: most of their weights have no counterpart with the same first values."
-            )
-            return self._answer("inconclusive", f"{reason} If they are one model: {wording.SAME_START.lower()}")
-        if natives[0].optimizers != natives[1].optimizers:
-            counts = f"{counted(natives[0].optimizers, 'optimizer')}, and the other {natives[1].optimizers}"
-            return self._answer("inconclusive", f"One side steps {counts}, so their steps cannot be lined up.")
-        if pair := next((each for each in pairing.other_start if each[1].pieces[0].start.kind == "weight"), None):
-            one, other = (joined.pieces[0].values for joined in pair)
-            start = pair[1].pieces[0].start
-            error, module = relative_error(one, other), module_of(start) or wording.WHOLE_MODEL
-            first = TensorError(start.step, "weight", start.name, module, error, last_bits(one, other), "native")
-            reason = f"Most weights start alike, but '{start.name}' differs by {error:.1e} before the first step."
-            return self._answer("different", f"{reason} If that is meant, load the same weights in both.", first)
-        return None
-
     def _why_fp64_cannot_run(self) -> str | None:
         for side in self._sides:
             wide = side.sketches("fp64")
@@ -121,31 +88,15 @@ class _Ladder:
             gradients = [each for key, each in wide.rows.items() if key.kind == "gradient"]
             if not side.run.nonfinite and not all(each.is_finite for each in gradients):
                 return f"run {side.run.run} reaches NaN or infinity in fp64 alone"
-        if math.isinf(max(self._start_errors(), default=0.0)):
+        if math.isinf(weight_start_error(self._sketches("fp64"), self._pairing)):
             return "the two sides draw or compute other first weights in fp64"
         return None
 
-    def _start_errors(self) -> list[float]:
-        """Return how far each pair of weights starts apart in fp64, or infinity where rounding cannot explain that."""
-        errors = []
-        for pair in self._pairing.pairs:
-            starts = (joined.start_in(side) for joined, side in zip(pair, self._sketches("fp64"), strict=True))
-            error, limit = relative_error(*starts), last_bits(*(joined.pieces[0].values for joined in pair))
-            is_weight = pair[0].pieces[0].start.kind == "weight"
-            errors.append(error if error <= limit else math.inf if is_weight else 0.0)
-        return errors
-
     def _start_error(self) -> float:
         """Return how far apart the sides' first weights and data are in fp64, or 0 if they are the same."""
-        errors, (left, right) = self._start_errors(), self._sketches("fp64")
-        for one_key, other_key in activation_pairs((left, right), self._pairing):
-            one, other = left.rows[one_key], right.rows[other_key]
-            if other_key.kind == "input" and other.is_outermost and other_key.step == self._first_step:
-                error = relative(pooled_distance(one, other), length(one.pooled))
-                errors.append(error if error <= last_bits(one, other) else 0.0)
-            if other_key.kind == "output":
-                break
-        if (error := max(errors, default=0.0)) < _FP64_ROUNDING:
+        wide = self._sketches("fp64")
+        error = max(weight_start_error(wide, self._pairing), data_start_error(wide, self._pairing, self._first_step))
+        if error < _FP64_ROUNDING:
             return 0.0
         self._notes.append(
             f"The first weights or data are {error:.1e} apart even in fp64, as they were rounded before they were "
@@ -282,14 +233,3 @@ class _Ladder:
         ]
         tensors += [wording.unpaired_row(tensor) for side in self._pairing.unpaired for tensor in side]
         return Diff(result, reason, first, self._resolution(), tensors, self._notes)
-
-
-def _random_elements(pairs: list[Pair]) -> int:
-    """Count the elements of those weights that do not start with one value throughout."""
-    starts = [piece.values for pair in pairs for piece in pair[0].pieces if piece.start.kind == "weight"]
-    sizes = [each.rows * each.columns for each in starts]
-    return sum(
-        size
-        for size, each in zip(sizes, starts, strict=True)
-        if not math.isclose(abs(each.total), norm_of(each) * math.sqrt(size))
-    )

@@ -4,14 +4,14 @@ Gradients and updates decide. A refactoring may change a module's output and lea
 scale moves to the next module, so an activation counts only if its error goes on to reach them.
 """
 
-import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from trainprint.diffing.distance import last_bits, length, norm_of, pooled_distance, relative
+from trainprint.diffing.batches import compare_batches
+from trainprint.diffing.distance import length, norm_of
 from trainprint.diffing.measures import Measure, StepMeasures, module_of
-from trainprint.store.sketches import Key, Sketch, Sketches
+from trainprint.store.sketches import Key, Sketches
 
 # An error that is this many times smaller further on has been undone, and not merely diluted.
 _UNDONE = 1000
@@ -31,6 +31,8 @@ class Finding:
     """It is set if the second side's tensor is the first side's times this. For gradients, it holds for them all."""
     is_trained: bool = False
     """It is set for the update of a tensor that has a gradient, unlike a buffer or an EMA copy."""
+    is_padded_otherwise: bool = False
+    """The sides padded their samples to other lengths, so no activation could show where the difference begins."""
 
 
 def first_finding(
@@ -39,20 +41,23 @@ def first_finding(
     """`trusted` lists the activations that agreed in fp64. With it, those decide by themselves, and no others count."""
     forward = step.forward if trusted is None else [each for each in step.forward if each.key in trusted]
     wrong_gradients = [each for each in step.gradients if each.exceeds]
-    suspects = _lasting_errors(forward)
+    batches = compare_batches(sides, step.step)
+    suspects = [] if batches.is_padded_otherwise else _lasting_errors(forward)
     if trusted is None:
         reach = max((each.error for each in step.gradients if each.exceeds or each.tolerance < _COARSE), default=0)
         suspects = [each for each in suspects if each.error <= reach * _UNDONE]
         suspects = suspects if wrong_gradients else [each for each in suspects if each.error < _SUBTLE]
     if suspects or wrong_gradients:
-        if data := _other_data(step.forward, sides):
-            return Finding(data, "", "data")
+        if batches.other_samples:
+            return Finding(batches.other_samples, "", "data")
         if suspects:
             return _of_activation(suspects[0], "forward", sides[1])
         results = [each for each in step.forward if each.key.kind == "output" and each.sketches[1].is_outermost]
-        if wrong_gradients[0].has_other_draws and not (results and not results[-1].exceeds):
+        is_forward_right = bool(results) and not results[-1].exceeds
+        if wrong_gradients[0].has_other_draws and not is_forward_right:
             return Finding(wrong_gradients[0], module_of(wrong_gradients[0].key), "masks")
-        return _of_gradients(step.gradients, wrong_gradients, sides[1])
+        finding = _of_gradients(step.gradients, wrong_gradients, sides[1])
+        return replace(finding, is_padded_otherwise=batches.is_padded_otherwise)
     if wrong := next((each for each in step.updates if each.exceeds), None):
         module, is_trained = module_of(wrong.key), any(each.name == wrong.name for each in step.gradients)
         return Finding(wrong, module, "update", _source_of(module, sides[1]), _factor(wrong), is_trained)
@@ -62,7 +67,7 @@ def first_finding(
 def is_comparable_evaluation(step: StepMeasures, sides: tuple[Sketches, Sketches]) -> bool:
     results = [each for each in step.evaluation if each.sketches[1].is_outermost and each.key.kind == "output"]
     is_same_length = all(each.sketches[0].rows == each.sketches[1].rows for each in results)
-    return bool(results) and is_same_length and _other_data(step.evaluation, sides) is None
+    return bool(results) and is_same_length and not compare_batches(sides, step.step, is_evaluation=True).other_samples
 
 
 def _in_evaluation(
@@ -72,10 +77,15 @@ def _in_evaluation(
     results = [each for each in evaluation if each.sketches[1].is_outermost and each.key.kind == "output"]
     if not any(each.exceeds for each in results):
         return None
+    batches = compare_batches(sides, step.step, is_evaluation=True)
     if is_comparable_evaluation(step, sides):
-        return _of_activation(_lasting_errors(evaluation)[0], "evaluation", sides[1])
-    is_inference = not sides[1].optimizers
-    return Finding(_other_data(step.evaluation, sides) or results[0], "", "data") if is_inference else None
+        wrong = _lasting_errors(results if batches.is_padded_otherwise else evaluation)[0]
+        finding = _of_activation(wrong, "evaluation", sides[1])
+    elif sides[1].optimizers:
+        return None
+    else:
+        finding = Finding(batches.other_samples or results[0], "", "data")
+    return replace(finding, is_padded_otherwise=batches.is_padded_otherwise)
 
 
 def _lasting_errors(activations: list[Measure]) -> list[Measure]:
@@ -134,29 +144,3 @@ def _is_scaled(measure: Measure, factor: float) -> bool:
 
 def _source_of(module: str, side: Sketches) -> str | None:
     return next((each.source for key, each in side.rows.items() if key.kind == "output" and key.name == module), None)
-
-
-def _other_data(activations: list[Measure], sides: tuple[Sketches, Sketches]) -> Measure | None:
-    """Return the input that holds the batch, if the first side was given nothing like it in this step."""
-    inputs = [each for each in activations if each.key.kind == "input" and each.sketches[1].is_outermost]
-    inputs = [each for each in inputs if each.key.name == inputs[0].key.name]
-    if not inputs:
-        return None
-    # Masks and positions are often the same in every step, and so say nothing about the samples.
-    batch = max(inputs, key=lambda each: (_varies(each.key, sides[1]), norm_of(each.sketches[1])))
-    given = [
-        each
-        for key, each in sides[0].rows.items()
-        if (key.step, key.kind, key.width) == (batch.key.step, "input", batch.key.width) and each.is_outermost
-    ]
-    return None if not batch.exceeds or any(_is_alike(each, batch.sketches[1]) for each in given) else batch
-
-
-def _varies(key: Key, side: Sketches) -> bool:
-    neighbours = (side.rows.get(key._replace(step=key.step + offset)) for offset in (-1, 1))
-    return any(each is not None and not _is_alike(each, side.rows[key]) for each in neighbours)
-
-
-def _is_alike(one: Sketch, other: Sketch) -> bool:
-    error = relative(pooled_distance(one, other), length(one.pooled), length(other.pooled))
-    return math.isfinite(error) and error <= last_bits(one, other)

@@ -18,6 +18,7 @@ FLAT_SHARDS = (
     "FullyShardedDataParallel flattens the weights, so they line up only with a side that is sharded in the same way. "
     "Use FSDP2 (fully_shard), or the same wrapping and number of ranks on both sides."
 )
+_OTHER_PADDING = "The two sides pad their samples to other lengths, so their activations cannot be compared."
 _MAX_NAMES = 6
 _SAME_SAMPLES = 0.01
 
@@ -46,6 +47,8 @@ def describe(finding: Finding, first: TensorError) -> str:
     size = f"by {measure.error:.1e}, where rounding explains {measure.tolerance:.1e}"
     size = size if measure.is_finite else "in that one side has NaN or infinity"
     source = f" ({finding.source})" if finding.source else ""
+    if finding.stage == "data" and finding.is_padded_otherwise:
+        return f"{_OTHER_PADDING} Pad both to one fixed length."
     if finding.stage == "data":
         how = "holds other samples"
         if measure.error < _SAME_SAMPLES:
@@ -69,6 +72,11 @@ def describe(finding: Finding, first: TensorError) -> str:
         return (
             f"At step {step}, '{first.tensor}'{source} gets no gradient on the {('first', 'second')[norms.index(0)]} "
             "side. Look for a frozen weight, a detached tensor, or a module that is skipped."
+        )
+    if finding.is_padded_otherwise:
+        return (
+            f"At step {step}, the {first.kind} '{first.tensor}' differs {size}. {_OTHER_PADDING} Look at how padding "
+            "is masked, and at how the loss is averaged over tokens. To find the module, pad both to one fixed length."
         )
     if finding.stage == "backward":
         return (

@@ -59,12 +59,14 @@ def _parameter(shards: list[Row]) -> Sketch:
 def _activation(ranks: list[Row]) -> Sketch:
     first, rows = ranks[0], sum(rank["rows"] for rank in ranks)
     has_values = first["kind"] == "output" or first["is_outermost"]
+    is_batch = first["kind"] == "input" and first["is_outermost"]
     return Sketch(
         np.sum([rank["values"] for rank in ranks], axis=0) if has_values else np.zeros(0),
         rows,
         first["columns"],
         first["dtype"],
         norm=math.sqrt(sum(rank["squares"] for rank in ranks)),
+        total=sum(rank["total"] for rank in ranks) if is_batch else 0.0,
         pooled=np.sum([rank["pooled"] for rank in ranks], axis=0) / rows,
         parts=sum(rank["parts"] for rank in ranks),
         is_finite=all(rank["is_finite"] for rank in ranks),

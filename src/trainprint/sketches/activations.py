@@ -52,7 +52,7 @@ class Activations:
                     "source": _source_line(module if place["kind"] == "output" else None),
                     "dtype": str(local.dtype).removeprefix("torch."),
                     "columns": projection.columns,
-                    **dict.fromkeys(("values", "pooled", "squares", "rows", "parts"), 0),
+                    **dict.fromkeys(("values", "pooled", "squares", "total", "rows", "parts"), 0),
                     "is_finite": True,
                 }
             elif place["call"] == _MAX_CALLS_APART:
@@ -61,6 +61,7 @@ class Activations:
             row["values"] = row["values"] + projection.values * signs_of_call(rank * _CALLS_OF_A_RANK + row["parts"])
             row["pooled"] = row["pooled"] + projection.pooled
             row["squares"] += projection.squares
+            row["total"] += projection.total
             row["rows"] += projection.rows
             row["parts"] += 1
             row["is_finite"] &= projection.is_finite

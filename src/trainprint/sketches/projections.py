@@ -64,7 +64,7 @@ def project_activation(tensor: torch.Tensor) -> Projection:
     rows, columns = matrix.shape
     right, left = _signs(columns, 1, matrix.device), _signs(_SIGNED_ROWS, 2, matrix.device)
     values, pooled = (right.new_zeros(size) for size in (SKETCH_SIZE, POOLED_SIZE))
-    squares, is_finite = 0.0, True
+    squares, total, is_finite = 0.0, 0.0, True
     step = min(_SIGNED_ROWS, _rows_per_chunk(columns))
     chunk_signs = _signs(math.ceil(rows / step), 3, matrix.device)
     for number, part in enumerate(matrix.split(step)):
@@ -79,8 +79,8 @@ def project_activation(tensor: torch.Tensor) -> Projection:
         first, second = product.split(POOLED_SIZE, dim=1)
         # The second factor keeps rows that sum to zero, as they do after batch norm, from cancelling.
         pooled += (first * (1 + second / (lengths + (lengths == 0)))).sum(0)
-        squares += float(lengths.square().sum())
-    return Projection(values.cpu() / math.sqrt(SKETCH_SIZE), squares, rows, columns, 0.0, pooled.cpu(), is_finite)
+        squares, total = squares + float(lengths.square().sum()), total + float(chunk.sum())
+    return Projection(values.cpu() / math.sqrt(SKETCH_SIZE), squares, rows, columns, total, pooled.cpu(), is_finite)
 
 
 def signs_of_call(number: int) -> torch.Tensor:

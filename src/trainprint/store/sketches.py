@@ -42,7 +42,10 @@ class Sketch:
     dtype: str
     norm: float | None = None
     total: float = 0.0
-    """The sum of the elements. An update's `values` would miss most of a change that moves them all alike."""
+    """The sum of the elements. An update's `values` would miss most of a change that moves them all alike.
+
+    Among activations, only the model's inputs have it.
+    """
     pooled: np.ndarray = field(default_factory=lambda: np.zeros(0))
     """An activation's mean over its rows, which depends neither on their order nor on how they were split."""
     parts: int = 1
