@@ -15,7 +15,7 @@ from trainprint.cli.main import build_parser, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The others' examples need a cluster or the user's own files. Their commands are parsed here, and tested elsewhere.
-RUNNABLE = ["README.md", "docs/accept-nodes.md", "docs/gate-an-upgrade.md", "docs/reproduce.md"]
+RUNNABLE = ["README.md", "docs/accept-nodes.md", "docs/diff.md", "docs/gate-an-upgrade.md", "docs/reproduce.md"]
 
 
 def blocks(page, language):
