@@ -50,6 +50,8 @@ check:
   max_slowdown: null
   allow_drift: false
   drift_rtol: 0.01
+  findings: report # or fail
+  ignore: [] # codes of findings
 
 fault:
   step: null

@@ -14,6 +14,7 @@ from trainprint.store.store import Store
 from trainprint.tasks.checking import check_against_baseline, report
 from trainprint.tasks.diffing import calibrate, diff_against_baseline
 from trainprint.tasks.soaking import soak
+from trainprint.tasks.task import in_flow
 from trainprint.tasks.training import prepare_data, store_fingerprints, train
 from trainprint.verdicts import suites
 from trainprint.verdicts.policy import Policy
@@ -28,6 +29,10 @@ def record_chain(execution: Execution, store: Store) -> Run:
         # The run is recorded, whatever has become of its baseline. The fleet's judgement reports that.
         with suppress(DamagedFileError):
             diff_if_first_to_drift(store, run)
+    if in_flow():
+        from trainprint.tasks.artifacts import publish_findings
+
+        publish_findings(run.reported_findings)
     return run
 
 

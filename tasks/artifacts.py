@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
 
+from trainprint.core.findings import Finding
 from trainprint.core.text import escape_markdown
-from trainprint.fleet.outputs import overview, to_drain
+from trainprint.fleet.outputs import distinct_findings, overview, to_drain
 from trainprint.report.charts import loss_chart_svg
 from trainprint.report.markdown import check_as_markdown, fleet_as_markdown
 from trainprint.store.listing import readable
@@ -24,6 +25,7 @@ def publish_check(store: Store, check: Check) -> None:
     if check.expectations:
         rows = [{name: str(value) for name, value in outcome.items()} for outcome in check.expectations]
         create_table_artifact(rows, key="expectations", description="Great Expectations' results")
+    publish_findings(check.findings)
     create_markdown_artifact(check_as_markdown(check), key="verdict", description=check.verdict)
 
 
@@ -33,7 +35,14 @@ def publish_fleet(store: Store, checks: Sequence[Check]) -> None:
     distinct = {check.fingerprint: check for check in reversed(checks) if check.fingerprint}
     for check in sorted(distinct.values(), key=lambda check: not check.exit_code)[:_MAX_CURVES]:
         _publish_curve(store, check)
+    publish_findings(distinct_findings(checks))
     create_markdown_artifact(fleet_as_markdown(checks), key="fleet-verdict", description=told["verdict"])
+
+
+def publish_findings(findings: Sequence[Finding]) -> None:
+    if findings:
+        rows = [finding.to_json() | {"tensors": ", ".join(finding.tensors)} for finding in findings]
+        create_table_artifact(rows, key="findings", description="What the run shows about itself")
 
 
 def _publish_curve(store: Store, check: Check) -> None:

@@ -15,7 +15,8 @@ from trainprint.cli.main import build_parser, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The others' examples need a cluster or the user's own files. Their commands are parsed here, and tested elsewhere.
-RUNNABLE = ["README.md", "docs/accept-nodes.md", "docs/diff.md", "docs/gate-an-upgrade.md", "docs/reproduce.md"]
+GUIDES = ("accept-nodes", "diff", "findings", "gate-an-upgrade", "reproduce")
+RUNNABLE = ["README.md", *(f"docs/{guide}.md" for guide in GUIDES)]
 
 
 def blocks(page, language):

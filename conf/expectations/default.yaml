@@ -2,3 +2,4 @@
 data: []
 steps: []
 run: []
+findings: []

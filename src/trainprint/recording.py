@@ -135,6 +135,8 @@ class Recording:
         for label, model in self._models:
             recorder.models.adopt(model, label)
         recorder.optimizers = self._optimizers
+        for optimizer in self._optimizers:
+            recorder.watches.optimizers.see_optimizer(optimizer)
         self._hooks = Hooks(recorder)
         self._publisher = Publisher(self._folder)
         self._publisher.describe(self._store.location, self._draft().to_json())

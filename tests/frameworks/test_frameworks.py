@@ -31,6 +31,7 @@ def make_baseline(cli, *words):
     """The first run finds every cache cold, and its rerun finds them warm."""
     verdict = cli(*RUN, *words)
     assert verdict.json["verdict"] == "baselined", verdict.out + verdict.err
+    assert verdict.json["findings"] == []
     first, rerun = (Store(cli.store).run(verdict.json[name]) for name in ("run", "rerun"))
     assert first.platform.changes_to(rerun.platform) == {}
     return first

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from trainprint.recorder import torch_internals
 from trainprint.recorder import torch_internals as internals
 from trainprint.recorder.generators import generator_digests
 from trainprint.recorder.stats import tensor_stats
@@ -67,6 +68,18 @@ def test_a_loss_gives_up_its_labels():
     (found,) = internals.loss_targets(nn.functional.cross_entropy(logits, labels) / 2)
     assert found.equal(labels)
     assert internals.loss_targets(logits.sum()) == []
+
+
+def test_writes_views_loaders_and_conversions_can_be_read(monkeypatch):
+    whole = torch.empty(4)
+    assert (torch_internals.times_written(whole), torch_internals.times_written(whole.zero_())) == (0, 1)
+    assert torch_internals.viewed_tensor(whole[:2]) is whole
+    loader = torch.utils.data.DataLoader(range(4), batch_size=2)
+    next(iterator := iter(loader))
+    assert isinstance(iterator, torch_internals.LoaderIterator)
+    assert torch_internals.loader_state(iterator) == (loader.dataset, loader.batch_sampler, 1, 0)
+    monkeypatch.setattr(torch.nn.Module, torch_internals.CONVERTING_METHOD, lambda *_: "converted")
+    assert torch.nn.Linear(1, 1).double() == "converted"
 
 
 def test_numpys_generator_digest_follows_its_state_and_nothing_else():

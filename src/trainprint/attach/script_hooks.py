@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 
+from trainprint.recorder import torch_internals
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.manual_updates import ManualUpdates
 from trainprint.recorder.names import Model
@@ -29,6 +30,7 @@ class ScriptHooks(Hooks):
         self._manual_updates: ManualUpdates | None = ManualUpdates()
         """It is dropped at the first optimizer step."""
         self._has_optimizer = False
+        self._is_converting = False
 
     def install(self) -> None:
         super().install()
@@ -36,6 +38,8 @@ class ScriptHooks(Hooks):
         # A deep copy or an unpickled module is never initialised.
         self._call_after(nn.Module, "__setstate__", self.other_models.see)
         self._undo.callback(register_module_parameter_registration_hook(self.other_models.see_parameter).remove)
+        self._undo.callback(register_module_parameter_registration_hook(self._see_parameter).remove)
+        self._wrap(nn.Module, torch_internals.CONVERTING_METHOD, self._convert)
         self._call_after(nn.parallel.DistributedDataParallel, "__init__", self._replication.see_wrapper)
         self._call_after(Optimizer, "__init__", self._see_optimizer)
 
@@ -61,6 +65,27 @@ class ScriptHooks(Hooks):
 
     def _see_optimizer(self, optimizer: Optimizer) -> None:
         self._has_optimizer = True
+        self._recorder.watches.optimizers.see_optimizer(optimizer)
+
+    def _see_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if self.active and not torch.compiler.is_compiling():
+            _call_uncompiled(self._recorder.watches.parameters.see_parameter, module, name, parameter)
+
+    def _convert(self, original: Any) -> Any:
+        """Look for tied weights before a model is moved or cast, which is what unties them."""
+
+        @functools.wraps(original)
+        def convert(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if self._is_converting or not self.active or torch.compiler.is_compiling():
+                return original(module, *args, **kwargs)
+            _call_uncompiled(self._recorder.watches.parameters.find_ties, module)
+            self._is_converting = True
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                self._is_converting = False
+
+        return convert
 
     def _step_ended(self) -> None:
         self._manual_updates = None
@@ -102,5 +127,5 @@ class ScriptHooks(Hooks):
 
 
 @never_compiled(callees=True)
-def _call_uncompiled(callback: Callable[[Any], None], instance: Any) -> None:
-    callback(instance)
+def _call_uncompiled(callback: Callable[..., None], *args: Any) -> None:
+    callback(*args)

@@ -11,7 +11,7 @@ from trainprint.cli.check import RUN_HELP
 from trainprint.cli.jobs import add_job_arguments, print_settings, read_jobs
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import print_line, print_table, whole_number
-from trainprint.cli.verdict_view import print_facts, print_headline, print_paragraph
+from trainprint.cli.verdict_view import print_facts, print_findings, print_headline, print_paragraph
 from trainprint.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -119,6 +119,7 @@ def _draw_audit(audit: "Audit", console: "Console") -> None:
     print_headline(console, word, _AUDIT_EXIT_CODES[audit.reproducible])
     for text in (audit.reason, *audit.notes):
         print_paragraph(console, text)
+    print_findings(console, audit.findings)
     if audit.lines:
         console.print("\nAdd, before anything else runs:")
         for line in audit.lines:

@@ -9,6 +9,7 @@ from trainprint.cli.jobs import add_job_arguments, print_settings, read_jobs
 from trainprint.cli.output import Commands, add_command, console, emit
 from trainprint.cli.tables import print_table
 from trainprint.cli.verdict_view import draw_check, draw_epochs, draw_log_end, draw_run, print_headline, print_paragraph
+from trainprint.core.findings import Finding
 from trainprint.core.text import counted
 from trainprint.core.verdict import worst
 
@@ -71,6 +72,7 @@ def _as_json(result: "JobResult", judge: bool) -> dict[str, Any]:
         return result.check.to_json()
     if result.run and not result.error:
         fields = {name: value for name, value in result.run.to_json().items() if name in _RECORD_FIELDS}
+        fields["findings"] = [finding.to_json() for finding in result.run.reported_findings]
     elif judge:
         fields = {"verdict": result.verdict, "reason": str(result.error)}
     else:
@@ -94,5 +96,7 @@ def _draw_sweep(document: dict[str, Any], screen: "Console") -> None:
     for name, job in jobs:
         if job["exit_code"]:
             print_paragraph(screen, f"{name}: {job[detail]}")
+        for finding in Finding.list_from_json(job.get("findings", ())):
+            print_paragraph(screen, f"{name}: finding {finding}")
     code = document["exit_code"]
     print_headline(screen, document.get("verdict", "failed" if code else "recorded"), code, counted(len(jobs), "job"))

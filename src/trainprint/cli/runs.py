@@ -68,6 +68,7 @@ def _show(args: argparse.Namespace) -> int:
     logs = store.log_paths(run.run)
     warn(problems)
     document = run.to_json() | {"checks": [check.to_json() for check in checks], "logs": logs}
+    document["findings"] = [finding.to_json() for finding in run.reported_findings]
     emit(args, document, partial(_draw_run, run, checks, logs))
     return 0
 
@@ -123,7 +124,13 @@ def _draw_run(run: "Run", checks: list["Check"], logs: list[str], console: "Cons
         names = list(dict.fromkeys(name for epoch in epochs for name in epoch))
         print_table(console, names, ([epoch.get(name) for name in names] for epoch in epochs))
     verdicts = [f"{check.checked:%Y-%m-%d %H:%M:%S}  {check.verdict}: {check.reason}" for check in checks]
-    for title, lines in {"Notes": run.notes, "Checks": verdicts or ["none"], "Logs": logs}.items():
+    findings = ["not examined"] if run.findings is None else list(map(str, run.reported_findings))
+    for title, lines in {
+        "Notes": run.notes,
+        "Findings": findings,
+        "Checks": verdicts or ["none"],
+        "Logs": logs,
+    }.items():
         if lines:
             console.print(f"\n{title}", style="bold")
         for line in lines:

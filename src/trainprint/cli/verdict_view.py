@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from trainprint.comparison.runs import Comparison
     from trainprint.core.diff_result import Diff
+    from trainprint.core.findings import Finding
     from trainprint.store.records import Check, Run
     from trainprint.store.store import Store
 
@@ -37,6 +38,11 @@ def print_facts(console: "Console", facts: Mapping[str, Any]) -> None:
             print_line(console, f"  {name:<12}{value}")
 
 
+def print_findings(console: "Console", findings: Sequence["Finding"]) -> None:
+    for finding in findings:
+        print_paragraph(console, f"Finding {finding}")
+
+
 def draw_check(check: "Check", console: "Console") -> None:
     from trainprint.verdicts.advice import advice_on
 
@@ -45,6 +51,7 @@ def draw_check(check: "Check", console: "Console") -> None:
     print_headline(console, check.headline, check.exit_code, f"{cell(check.name)} on {check.node}{device}{drill}")
     for text in (check.reason, *check.notes):
         print_paragraph(console, text)
+    print_findings(console, check.findings)
     facts = {"run": check.run, "rerun": check.rerun, "baseline": check.baseline, "report": check.report}
     print_facts(console, {"training": format_metrics(check.metrics), **facts})
     if check.next != "none":
@@ -55,6 +62,7 @@ def draw_run(run: "Run", console: "Console") -> None:
     print_headline(console, "recorded" if run.complete else run.status, 0 if run.complete else 3, cell(run.name))
     for text in filter(None, (run.error, *run.notes)):
         print_paragraph(console, text)
+    print_findings(console, run.reported_findings)
     facts = {"run": run.run, "steps": run.last_step, "fingerprint": run.fingerprint}
     print_facts(console, {"training": format_metrics(run.metrics), **facts})
 

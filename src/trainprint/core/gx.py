@@ -62,7 +62,9 @@ def build(expectation: Expectation) -> Any:
         raise UsageError(f"the expectation {kind} is not valid: {' '.join(str(error).split())}") from error
 
 
-def validate(table: str, frame: "pd.DataFrame", expectations: Sequence[Expectation]) -> list[Outcome]:
+def validate(
+    table: str, frame: "pd.DataFrame", expectations: Sequence[Expectation], *, may_be_empty: bool = False
+) -> list[Outcome]:
     """Return one outcome for each expectation, in order. One that could not be evaluated has failed."""
     library = load()
     suite = library.ExpectationSuite(name=table)
@@ -75,12 +77,12 @@ def validate(table: str, frame: "pd.DataFrame", expectations: Sequence[Expectati
     for position, expectation in enumerate(expectations):
         result = by_position.get(position)
         arguments = {name: value for name, value in expectation.items() if name != "type"}
-        success, observed = (False, "not evaluated") if result is None else _read(result)
+        success, observed = (False, "not evaluated") if result is None else _read(result, may_be_empty)
         outcomes.append(Outcome(table, expectation["type"], arguments, success, observed))
     return outcomes
 
 
-def _read(result: Any) -> tuple[bool, str]:
+def _read(result: Any, may_be_empty: bool) -> tuple[bool, str]:
     details = result.result
     if not details and not result.success:
         reports = [result.exception_info, *result.exception_info.values()]
@@ -88,7 +90,7 @@ def _read(result: Any) -> tuple[bool, str]:
         return False, next(filter(None, messages), "not evaluated")
     # The library passes a condition that selects no row, and a column of nulls.
     if "element_count" in details and details["element_count"] - (details.get("missing_count") or 0) == 0:
-        return False, "there was no value to test"
+        return may_be_empty and bool(result.success), "there was no value to test"
     if "observed_value" in details:
         return bool(result.success), f"it is {details['observed_value']}"[:200]
     if details.get("unexpected_count"):

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from trainprint.core.durations import seconds_in
 from trainprint.core.engine_settings import EngineSettings
+from trainprint.core.findings import Code
 from trainprint.core.workload_spec import WorkloadSpec
 
 Count = Annotated[int, Field(ge=1, le=10**9, strict=True)]
@@ -55,6 +56,14 @@ class CheckSettings(Section):
     max_slowdown: Fraction | None = None
     allow_drift: bool = False
     drift_rtol: Fraction = 0.01
+    findings: Literal["report", "fail"] = "report"
+    ignore: list[Code] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _require_equal_replicas(self) -> Self:
+        if "replicas_differ" in self.ignore:
+            raise ValueError("check.ignore cannot silence replicas_differ, which always fails")
+        return self
 
 
 class Expectations(Section):
@@ -63,6 +72,7 @@ class Expectations(Section):
     data: list[dict[str, Any]] = Field(default_factory=list)
     steps: list[dict[str, Any]] = Field(default_factory=list)
     run: list[dict[str, Any]] = Field(default_factory=list)
+    findings: list[dict[str, Any]] = Field(default_factory=list)
 
 
 class FaultSettings(Section):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainprint.comparison.runs import Comparison, compare_stored
+from trainprint.core.findings import Finding
 from trainprint.core.places import Divergence
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
@@ -62,6 +63,7 @@ class Audit:
     lines: list[str] = field(default_factory=list)
     variations: list[Variation] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Auditor:
         leftovers = explain_leftovers(plain.runs[0], plain.runs[1:])
         if plain.failure:
             reason = " ".join(filter(None, [f"Run {len(ids)} did not finish: {plain.failure}.", leftovers]))
-            return Audit(None, reason, ids, notes=self._notes)
+            return Audit(None, reason, ids, notes=self._notes, findings=plain.runs[0].reported_findings)
         if any(run.nonfinite for run in plain.runs):
             self._notes.append("There is NaN or infinity in the loss or the weights.")
         if plain.disagreement is None:
@@ -125,7 +127,8 @@ class Auditor:
             self._notes.append("Nothing was varied: that needs a training that repeats.")
             varied = []
         variations = [each for variants in varied for each in self._vary(variants, result.remedies)]
-        return replace(result, variations=variations, notes=list(dict.fromkeys(self._notes)))
+        notes = list(dict.fromkeys(self._notes))
+        return replace(result, variations=variations, notes=notes, findings=plain.runs[0].reported_findings)
 
     def _find_remedies(self) -> tuple[tuple[str, ...], str]:
         disagreements: list[Comparison] = []

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree import ElementTree
 
+from trainprint.core.findings import Finding
 from trainprint.core.places import Device
 from trainprint.core.text import counted, printable, shortened
 from trainprint.core.verdict import Next, Verdict, worst
@@ -30,7 +31,9 @@ class RowGroup:
 
     @property
     def words(self) -> str:
-        return " ".join([self.example.reason, *self.example.notes])
+        return " ".join(
+            [self.example.reason, *self.example.notes, *(f"Finding {each}" for each in self.example.findings)]
+        )
 
 
 def group_alike(checks: Sequence[Check]) -> list[RowGroup]:
@@ -41,6 +44,11 @@ def group_alike(checks: Sequence[Check]) -> list[RowGroup]:
         key = (check.headline, check.name, check.reason, device, *check.notes)
         alike.setdefault(key, RowGroup(example, [])).nodes.append(check.node)
     return list(alike.values())
+
+
+def distinct_findings(checks: Sequence[Check]) -> list[Finding]:
+    """List each mistake once, however many nodes ran the script that has it."""
+    return list({(check.name, each.code): each for check in checks for each in check.findings}.values())
 
 
 def to_drain(checks: Sequence[Check]) -> list[str]:

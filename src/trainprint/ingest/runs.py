@@ -13,6 +13,8 @@ from trainprint.core.engine_settings import EngineSettings
 from trainprint.core.places import Device, Rank, ReplicaSplit
 from trainprint.core.platform import INSTALLED, UNFINISHED, FieldKind, Platform, field_kind
 from trainprint.core.workload_spec import WorkloadSpec
+from trainprint.findings.evidence import RankEvidence
+from trainprint.findings.examine import examine
 from trainprint.ingest.traces import RankResult, write_trace
 from trainprint.metrics.summary import summarize_times
 from trainprint.recorder.shared_paths import LEFT_BY_FIRST_RUN, SharedPaths
@@ -45,9 +47,11 @@ def ingest_run(store: Store, folder: Path, draft: Run, *, warmup: int, engine: E
     run = complete_run(draft, results, warmup=warmup, engine=engine)
     if left := SharedPaths(folder, LEFT_BY_FIRST_RUN).read():
         run = replace(run, context=replace(run.context or Context(), left_by_first_run=sorted(left)))
-    return replace(
+    run = replace(
         run, replica_split=_replica_split(StoredTrace(store, run), [each.summary for each in results], engine)
     )
+    evidence = [RankEvidence(each.rank.rank, each.tally, each.summary.facts) for each in results]
+    return replace(run, findings=examine(run, evidence))
 
 
 def _replica_split(trace: StoredTrace, summaries: list[Summary], engine: EngineSettings | None) -> ReplicaSplit | None:

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from trainprint.core.places import Rank
 from trainprint.digests.value import DIGEST_BYTES
+from trainprint.findings.tally import Tally
 from trainprint.recorder.sink import Summary
 from trainprint.recorder.spool import read_blocks
 from trainprint.store import parquet
@@ -43,6 +44,7 @@ class RankResult:
     losses: list[float | None]
     step_times_ms: "array[float]"
     nonfinite_weights: bool
+    tally: Tally
 
 
 def write_trace(store: Store, summary: Summary, spool: Path, run_id: str) -> RankResult:
@@ -76,6 +78,7 @@ class TraceBuilder:
         self._step_times_ms = array("d")
         self._nonfinite_weights = summary.nonfinite_weights
         self._keys: list[list[Any]] = []
+        self._tally = Tally(self._keys)
         self._key_hashes = bytearray()
         self._final_sizes = {(key, bytes.fromhex(digest)): size for key, digest, *size in summary.final_stats}
         self._fingerprint, self._sized_rows, self._rng_hash = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
@@ -91,7 +94,7 @@ class TraceBuilder:
         summary, fingerprint = self._summary, self._fingerprint.hexdigest()
         trace = trace_name(fingerprint, self._sized_rows.digest())
         rank = Rank(summary.rank, summary.host, fingerprint, self._written, trace, self._rng_hash.hexdigest())
-        return RankResult(summary, rank, self._losses, self._step_times_ms, self._nonfinite_weights)
+        return RankResult(summary, rank, self._losses, self._step_times_ms, self._nonfinite_weights, self._tally)
 
     def _add(self, block: dict[str, Any]) -> None:
         step = block["step"]
@@ -135,6 +138,7 @@ class TraceBuilder:
         digests = np.frombuffer(bytes(self._digests), np.uint8).reshape(count, DIGEST_BYTES)
         key_hashes = np.frombuffer(bytes(self._key_hashes), np.uint8).reshape(-1, KEY_HASH_BYTES)
         self._fingerprint.update(hashed_rows(steps, key_hashes[ids], digests))
+        self._tally.add(steps, ids, digests)
 
         used, positions = np.unique(ids, return_inverse=True)
         keys = pa.Table.from_pylist(

@@ -60,6 +60,7 @@ class Hooks:
         self._wrap(torch.autograd, "backward", self._backward)
         self._wrap(torch.amp.GradScaler, "scale", self._scale)
         self._wrap(torch.amp.GradScaler, "step", self._scaler_step)
+        self._wrap(torch_internals.LoaderIterator, "__next__", self._next_batch)
         self._undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
         self._undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
         for setter in ("use_deterministic_algorithms", "set_deterministic_debug_mode"):
@@ -107,6 +108,7 @@ class Hooks:
     def _module_call(self, original: Any) -> Any:
         is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
         recorder, by_module, stack = self._recorder, self._recorder.models.by_module, self.stack
+        modes, is_grad_enabled = recorder.watches.modes.called, torch.is_grad_enabled
 
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or compiler_callback() or graph_task_id() != -1 or inside_functorch() or not self.active:
@@ -120,6 +122,8 @@ class Hooks:
             evaluating = False
             if not stack:
                 evaluating = self._enter_model(module, name, model, (args, kwargs))
+            if is_grad_enabled():
+                modes[name] = module.training
             self._calls = calls = self._calls + 1
             if observer := recorder.observer:
                 recorder.observe(observer.module_begins, module, name, len(stack), (args, kwargs))
@@ -190,7 +194,30 @@ class Hooks:
 
     @never_compiled(callees=True)
     def _after_backward(self) -> None:
+        self._recorder.after_backward()
         self._backward_ends()
+
+    def _next_batch(self, original: Any) -> Any:
+        def __next__(iterator: Any) -> Any:
+            try:
+                batch = original(iterator)
+            except StopIteration:
+                self._see_batch(iterator, StopIteration)
+                raise
+            self._see_batch(iterator, batch)
+            return batch
+
+        return __next__
+
+    @never_compiled(callees=True)
+    def _see_batch(self, iterator: Any, batch: Any) -> None:
+        recorder = self._recorder
+        if not self.active or self._thread not in (None, threading.get_ident()) or self._in_data_worker():
+            return
+        if batch is StopIteration:
+            recorder.watches.loaders.see_end(iterator)
+        else:
+            recorder.observe(recorder.watches.loaders.see_batch, recorder.step, iterator, batch)
 
     def _scale(self, original: Any) -> Any:
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
@@ -209,7 +236,7 @@ class Hooks:
             if self._optimizer_steps == before:
                 # Loss scaling skipped the step. It counts all the same.
                 self._optimizer_begins(optimizer, None)
-                self._optimizer_ends(optimizer)
+                self._optimizer_ends(optimizer, is_skipped=True)
             return result
 
         return step
@@ -263,13 +290,15 @@ class Hooks:
         return watched_closure
 
     @never_compiled(callees=True)
-    def _optimizer_ends(self, optimizer: Optimizer) -> None:
+    def _optimizer_ends(self, optimizer: Optimizer, *, is_skipped: bool = False) -> None:
         if not self.active or optimizer not in self._stepping:
             return
         self._stepping.pop()
         if self._stepping:
             return
         self._optimizer_steps += 1
+        # A fused optimizer is told of an overflow, and skips the step itself.
+        self._recorder.after_update(optimizer, is_skipped=is_skipped or bool(vars(optimizer).get("found_inf")))
         if self._after_step:
             self._recorder.optimizers = [optimizer]
             self._recorder.end_step()

@@ -39,9 +39,12 @@ class Model:
         self._parameter_tables: list[tuple[str, dict[str, Any]]] = []
         self._buffer_tables: list[tuple[str, dict[str, Any]]] = []
 
-    def scan(self) -> list[tuple[str, nn.Module]]:
+    def modules(self) -> list[tuple[str, nn.Module]]:
         root = self.root()
-        modules = [] if root is None else list(_named_modules(root, self.label, set()))
+        return [] if root is None else list(_named_modules(root, self.label, set()))
+
+    def scan(self) -> list[tuple[str, nn.Module]]:
+        modules = self.modules()
         dotted = [(f"{name}." if name else "", module) for name, module in modules]
         self._parameter_tables = [(prefix, torch_internals.own_parameters(module)) for prefix, module in dotted]
         self._buffer_tables = [(prefix, torch_internals.own_buffers(module)) for prefix, module in dotted]

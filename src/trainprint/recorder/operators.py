@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from types import FrameType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,15 +16,12 @@ from trainprint.digests.queue import DigestQueue
 from trainprint.digests.tensors import UnreadableTensorError, describe
 from trainprint.digests.value import DIGEST_BYTES
 from trainprint.recorder import torch_internals
+from trainprint.recorder.call_sites import source_line
 from trainprint.recorder.generators import generator_digests
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.operator_roles import roles_of
 from trainprint.recorder.recorder import Recorder
 from trainprint.recorder.reproducer import KeptOperator, sample_of
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OUR_MODELS = f"{_OURS}workloads{os.sep}"
 
 
 def trace_operators(recorder: Recorder, hooks: Hooks) -> None:
@@ -132,7 +128,7 @@ class OperatorTracer(TorchDispatchMode):
         if phase == "backward":
             return self._forward_places.get(torch_internals.running_node_number(), (None, None))
         stack = self._hooks.stack
-        place = (stack[-1] if stack else None, _source_line(sys._getframe(2)))
+        place = (stack[-1] if stack else None, source_line(sys._getframe(2)))
         self._forward_places.setdefault(torch_internals.newest_node_number(), place)
         return place
 
@@ -143,16 +139,3 @@ def _tensors(values: Any) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from _tensors(value)
-
-
-def _source_line(frame: FrameType | None) -> str | None:
-    """Return the user's own line on the stack, or else the line of the library that called torch."""
-    fallback = None
-    while frame:
-        path = frame.f_code.co_filename
-        if not path.startswith((_TORCH, _OURS, "<frozen")) or path.startswith(_OUR_MODELS):
-            if "site-packages" not in path or path.startswith(_OUR_MODELS):
-                return f"{path}:{frame.f_lineno}"
-            fallback = fallback or f"{path}:{frame.f_lineno}"
-        frame = frame.f_back
-    return fallback

@@ -26,6 +26,7 @@ from trainprint.recorder.platform import PlatformReader, describe_device
 from trainprint.recorder.sink import Sink, Summary
 from trainprint.recorder.state import StateReader
 from trainprint.recorder.stats import any_nonfinite
+from trainprint.recorder.watches.watches import Watches
 
 _MAX_BUFFERED_ROWS = 1 << 16
 _WHOLE_MODEL = "(model)"
@@ -65,6 +66,7 @@ class Recorder:
         """Those whose state is recorded at the end of the step."""
         self.summary = Summary(first_step=plan.first_step, last_step=plan.first_step - 1, planned_steps=plan.last_step)
         self.flags = FlagWatch()
+        self.watches = Watches(self.summary.facts)
         self.listener: StepListener | None = None
         self.observer: Observer | None = None
         self.spent_ns = 0
@@ -86,6 +88,11 @@ class Recorder:
         self._step = self._open(plan.first_step)
         self.block = self._step
         """Where rows go now: the step's block, or that of an evaluation after the step before."""
+
+    @property
+    def step(self) -> int:
+        """The number of the step that is under way."""
+        return self._step.step
 
     def start(self, tensors: Iterable[torch.Tensor]) -> None:
         """Begin the trace. `tensors` are some of the training's own, and show which device it uses."""
@@ -146,6 +153,8 @@ class Recorder:
         if len(self.block.ids) > _MAX_BUFFERED_ROWS:
             self._write(self.block)
             self._loss_row = None
+        if self.watches.renewal.is_watching and not evaluating:
+            self.watches.renewal.see_inputs([*args, *kwargs.values()])
         for key, value in (*enumerate(args), *kwargs.items()):
             for path, tensor in tensors_in(value):
                 # What autograd has seen was computed here, so a difference in it is no difference in the data.
@@ -161,7 +170,7 @@ class Recorder:
                 self.add("activation", name + path if position else name, tensor)
 
     def observe(self, call: Callable[..., None], *args: Any) -> None:
-        """Call one of the observer's methods, and keep its time out of the step's."""
+        """Call a method of the observer or of a watch, and keep its time out of the step's."""
         began = perf_counter_ns()
         call(*args)
         self.spent_ns += perf_counter_ns() - began
@@ -174,11 +183,18 @@ class Recorder:
             for target in torch_internals.loss_targets(loss):
                 self.add("input" if target.grad_fn is None else "activation", "target", target)
         self.flags.look()
+        self.observe(self.watches.backward_begins, self.step, self._in_play)
         self._loss_row = len(self.block.ids)
         if record_losses:
             if self._losses and self._gradients_were_cleared():
                 self._losses.clear()
             self._add_losses([("loss", loss) for loss in losses])
+
+    def after_backward(self) -> None:
+        self.observe(self.watches.backward_ends, self.step, self._in_play)
+
+    def after_update(self, optimizer: Optimizer, *, is_skipped: bool = False) -> None:
+        self.observe(self.watches.optimizer_ends, optimizer, self._in_play, is_skipped)
 
     def add_gradients(self, optimizer: Optimizer) -> None:
         began = perf_counter_ns()
@@ -194,6 +210,7 @@ class Recorder:
             self._add_many(self._initial, "weight", self._state.loose_parameters([optimizer]))
             self._add_many(self._initial, "optimizer", self._state.optimizer_state([optimizer]))
         self._add_many(self._step, "gradient", _gradients(named))
+        self.watches.see_gradients(self.step, optimizer, named)
         if self.observer:
             self.observer.see_gradients(optimizer, named)
         self.spent_ns = spent + perf_counter_ns() - began
@@ -207,6 +224,7 @@ class Recorder:
             self._add_many(self._held[0], "weight", self._state.loose_parameters([updater]))
         named = self._state.parameters_of(updater)[1]
         self._add_many(self._held[-1], "gradient", _gradients(named))
+        self.watches.see_gradients(self.step, updater, named)
         if self.observer:
             self.observer.see_gradients(updater, named)
         self.spent_ns += perf_counter_ns() - began
@@ -219,6 +237,7 @@ class Recorder:
         for block in sorted([self._step, *held], key=lambda block: block.step):
             self._write(block)
         self._loss_row, self.optimizers = None, [updater]
+        self.after_update(updater)
         self.end_step()
 
     def end_step(self, loss: Any = None, time_ms: float | None = None) -> None:
@@ -240,6 +259,7 @@ class Recorder:
         if self.observer:
             self.observer.step_ends(block.step)
         self.flags.end_step()
+        self.watches.renewal.step_ends()
         if len(self.flags.relaxed) > len(self.summary.context.get("relaxed_flags", ())):
             self.summary.context["relaxed_flags"] = sorted(self.flags.relaxed)
             self.save_summary()
@@ -255,6 +275,9 @@ class Recorder:
         self._spent_total_ns += self.spent_ns + perf_counter_ns() - began
         if block.step == self.plan.first_step:
             self._describe()
+        elif self._timed_steps.bit_count() == 1:
+            # A snapshot, or a run that is killed, then has the findings of at least half its steps.
+            self.save_summary()
         self.block = self._step = self._open(block.step + 1)
         self._in_play, self._loss_row, self.spent_ns = {}, None, 0
         if self.listener:
@@ -284,6 +307,7 @@ class Recorder:
             return
         self.closed = True
         summary = self.summary
+        self.watches.close()
         if self.listener:
             self.listener.step_ends(self._step.step)
         try:

@@ -4,6 +4,8 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from trainprint.core.facts import Facts
+
 
 @dataclass
 class Summary:
@@ -32,6 +34,7 @@ class Summary:
     """Why the fault that was asked for could not be planted."""
     context: dict[str, Any] = field(default_factory=dict)
     """The fields of a `Context`."""
+    facts: Facts = field(default_factory=Facts)
     final_state: dict[str, Any] | None = None
     """A block with the weights and buffers of every model, as the process ended."""
     replicas: list[dict[str, Any]] = field(default_factory=list)

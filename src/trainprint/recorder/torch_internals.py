@@ -16,6 +16,10 @@ inside_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
 compiler_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
 """None, except below a call to something that torch.compile made."""
 
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+CONVERTING_METHOD = "_apply"
+"""The method of a module that `to`, `half`, `to_empty` and the like all go through."""
+
 # Wrappers put these into the names of what they wrap; the model's own names have none of them.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
@@ -81,6 +85,20 @@ def children(module: nn.Module) -> dict[str, Any]:
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
     return shard
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    """Count the changes in place, apart from those through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def viewed_tensor(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def loader_state(iterator: Any) -> tuple[Any, Any, int, int]:
+    """Return an iterator's data set and sampler, the batches that it has given in this epoch, and its workers."""
+    return iterator._dataset, iterator._index_sampler, iterator._num_yielded, iterator._num_workers
 
 
 def loss_targets(loss: torch.Tensor, max_nodes: int = 12) -> list[torch.Tensor]:

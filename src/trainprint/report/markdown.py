@@ -32,6 +32,9 @@ def check_as_markdown(check: Check) -> str:
         escape_markdown(check.reason),
         table(["", "this run"], [(name, value) for name, value in facts.items() if value]),
     ]
+    if check.findings:
+        rows = [(each.code, each.step, each.reason, each.advice) for each in check.findings]
+        parts.append(table(["finding", "step", "what the run shows", "what to change"], rows))
     if check.changes:
         parts.append(
             table(["changed", "baseline", "this run"], [(name, *pair) for name, pair in check.changes.items()])

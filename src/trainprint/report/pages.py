@@ -19,7 +19,7 @@ from trainprint.core.places import Divergence
 from trainprint.core.progress import announce
 from trainprint.core.text import counted, printable
 from trainprint.core.verdict import Next, Verdict, severity, worst
-from trainprint.fleet.outputs import is_drill, to_drain
+from trainprint.fleet.outputs import distinct_findings, is_drill, to_drain
 from trainprint.report import charts
 from trainprint.report.spread_map import spread_map
 from trainprint.store.records import Check, Run, new_id
@@ -100,6 +100,7 @@ def check_page(store: Store, check: Check) -> str:
         changes=check.changes,
         expectations=check.expectations,
         notes=check.notes,
+        findings=check.findings,
         **_evidence(store, run, other, against, check.divergence),
         **_of_diff(check.diff),
     )
@@ -118,6 +119,7 @@ def unjudged_page(store: Store, run: Run) -> str:
         changes={},
         expectations=[],
         notes=list(filter(None, [run.error, *run.notes])),
+        findings=run.reported_findings,
         **_evidence(store, run, None, "", None),
     )
 
@@ -165,6 +167,7 @@ def fleet_page(checks: Sequence[Check]) -> str:
         counts=sorted(Counter(check.verdict for check in checks).items(), key=lambda pair: pair[0].position),
         workloads=workloads,
         timing={name: Markup(charts.fleet_chart_svg(workloads[name])) for name in timed[:_MAX_CHARTS]},
+        findings=distinct_findings(checks),
         attention=_grouped_by_reason(attention),
         **_of_diff(next((check.diff for check in (*attention, *checks) if check.diff), None)),
         changes={name: pair for check in attention if check.verdict == "drift" for name, pair in check.changes.items()},

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from trainprint.core.context import Context
 from trainprint.core.diff_result import Diff
+from trainprint.core.findings import Finding, not_ignored
 from trainprint.core.places import Device, Divergence, Rank, ReplicaSplit
 from trainprint.core.platform import Changes, Platform
 from trainprint.core.verdict import Next, Recurrence, Verdict
@@ -94,8 +95,8 @@ class Record:
 def _plain(value: Any) -> Any:
     if isinstance(value, datetime):
         return value.isoformat()
-    if isinstance(value, list) and value and isinstance(value[0], Rank):
-        return [rank.to_json() for rank in value]
+    if isinstance(value, list) and value and isinstance(value[0], Rank | Finding):
+        return [item.to_json() for item in value]
     return value.to_json() if hasattr(value, "to_json") else value
 
 
@@ -138,6 +139,8 @@ class Run(Record):
     replica_split: ReplicaSplit | None = None
     context: Context | None = None
     """It is None for a run of the first release."""
+    findings: list[Finding] | None = None
+    """It is None for a run that an earlier release stored, which was never examined."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "run": pa.string(),
@@ -162,6 +165,7 @@ class Run(Record):
         **dict.fromkeys(("metrics", "epochs", "notes", "settings"), JSON),
         "replica_split": Json(ReplicaSplit.from_json),
         "context": Json(Context.from_json),
+        "findings": Json(Finding.list_from_json),
     }
 
     @property
@@ -193,6 +197,11 @@ class Run(Record):
     def timed_steps(self) -> list[float]:
         """The step times after the warm-up."""
         return self.step_times_ms[(self.settings or {}).get("warmup", 1) :] or self.step_times_ms
+
+    @property
+    def reported_findings(self) -> list[Finding]:
+        """The findings, without those that the run's own `check.ignore` silences."""
+        return not_ignored(self.findings, (self.settings or {}).get("check", {}).get("ignore", ()))
 
     def rank(self, number: int) -> Rank:
         return next(rank for rank in self.ranks if rank.rank == number)
@@ -277,6 +286,7 @@ class Check(Record):
     """The fault was planted, so the verdict never stands against the node."""
     diff: Diff | None = None
     """For a drift from a calibrated baseline, which kind it is."""
+    findings: list[Finding] = field(default_factory=list)
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "check": pa.string(),
@@ -292,6 +302,7 @@ class Check(Record):
         **dict.fromkeys(("expectations", "notes", "soak", "suspects"), JSON),
         "drill": pa.bool_(),
         "diff": Json(Diff.from_json),
+        "findings": Json(Finding.list_from_json),
     }
 
     @property

@@ -7,6 +7,7 @@ from functools import cached_property
 from trainprint.comparison.runs import Comparison
 from trainprint.core.diff_result import Diff
 from trainprint.core.errors import DamagedFileError, StoreError
+from trainprint.core.findings import Finding, not_ignored
 from trainprint.core.gx import Outcome
 from trainprint.core.places import Flip
 from trainprint.core.platform import FieldKind, field_kind
@@ -113,6 +114,10 @@ class Case:
         return self.group.diff_of(reference, self.attempt.run)
 
     @property
+    def findings(self) -> list[Finding]:
+        return not_ignored(self.subject.run.findings, self.group.policy.check.ignore)
+
+    @property
     def flip(self) -> Flip | None:
         comparison = self.subject.comparison
         if comparison and self.reference.relation is Relation.SAME_PLATFORM and comparison.divergence:
@@ -193,7 +198,9 @@ def _examine(group: Group, attempt: Attempt, reference: Reference) -> Case:
 def _examine_run(group: Group, attempt: Attempt, run: Run, reference: Run | None) -> Examined:
     comparison = group.compare(reference, run) if reference else None
     is_tested = attempt.is_latest and run is attempt.run
-    outcomes = users_outcomes(run, reference, group.policy.expectations) if is_tested else []
+    findings = not_ignored(run.findings, group.policy.check.ignore)
+    outcomes = users_outcomes(run, reference, group.policy.expectations, findings) if is_tested else []
+    fails_on_findings = is_tested and bool(findings) and group.policy.check.findings == "fail"
     has_changed = run is not attempt.run and bool(attempt.run.platform.changes_to(run.platform))
     observed = Observed(
         finished=run.complete and not run.dry and (reference is None or run.last_step >= reference.last_step),
@@ -201,7 +208,7 @@ def _examine_run(group: Group, attempt: Attempt, run: Run, reference: Run | None
         equal=comparison is not None and comparison.equal,
         miscomputed=comparison is not None and comparison.origin == "computation" and not has_changed,
         slow=group.pace is not None and group.pace.is_exceeded_by(run),
-        meets_expectations=all(outcome.success for outcome in outcomes),
+        meets_expectations=all(outcome.success for outcome in outcomes) and not fails_on_findings,
         replicas_agree=run.replica_split is None,
     )
     return Examined(run, observed, comparison, outcomes)

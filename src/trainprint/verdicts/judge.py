@@ -88,6 +88,7 @@ class JudgedCase:
             suspects=self.suspects,
             drill=drill,
             diff=case.diff if decision.rule in (Rule.DRIFT, Rule.ALLOWED_DRIFT) else None,
+            findings=case.findings,
         )
 
 

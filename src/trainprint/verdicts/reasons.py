@@ -59,8 +59,7 @@ def reason(decision: Decision, case: Case) -> str:
                 f"{group.pace.source}. The limit is {group.pace.max_slowdown:.0%} longer (check.max_slowdown)."
             )
         case Rule.UNMET:
-            failed = next(outcome for outcome in case.examined[0].expectations if not outcome.success)
-            return f"One of your expectations failed: {failed}."
+            return _unmet(case)
         case Rule.NONFINITE:
             return _nonfinite(run)
         case Rule.DRIFT | Rule.ALLOWED_DRIFT:
@@ -224,6 +223,13 @@ def _where_logs_are(case: Case, run: Run) -> str:
     if not logs:
         return ""
     return f" Its log is {logs[0]}" if len(logs) == 1 else f" Its logs are beside {logs[0]}"
+
+
+def _unmet(case: Case) -> str:
+    if failed := next((outcome for outcome in case.examined[0].expectations if not outcome.success), None):
+        return f"One of your expectations failed: {failed}."
+    codes = ", ".join(finding.code for finding in case.findings)
+    return f"The run has findings, and check.findings=fail: {codes}. check.ignore=[CODE] accepts one that is meant."
 
 
 def _nonfinite(run: Run) -> str:

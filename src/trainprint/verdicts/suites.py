@@ -1,11 +1,13 @@
 """The tables of a run that Great Expectations tests, and the expectations that every run has."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from trainprint.comparison.runs import Comparison
 from trainprint.core import gx
+from trainprint.core.findings import Finding
 from trainprint.core.gx import Expectation, Outcome
 from trainprint.core.settings import Expectations
 from trainprint.store.records import Run
@@ -17,16 +19,20 @@ if TYPE_CHECKING:
 def get_ready(expectations: Expectations) -> None:
     """Call this before training, so that a mistake costs no training and loading the library slows no timed step."""
     gx.load()
-    for expectation in (*expectations.data, *expectations.steps, *expectations.run):
+    for expectation in (*expectations.data, *expectations.steps, *expectations.run, *expectations.findings):
         gx.build(expectation)
 
 
-def users_outcomes(run: Run, reference: Run | None, expectations: Expectations) -> list[Outcome]:
+def users_outcomes(
+    run: Run, reference: Run | None, expectations: Expectations, findings: Sequence[Finding] = ()
+) -> list[Outcome]:
     outcomes = []
     if expectations.steps:
         outcomes += gx.validate("steps", _steps_table(run, reference), expectations.steps)
     if expectations.run:
         outcomes += gx.validate("run", _run_table(run), expectations.run)
+    if expectations.findings:
+        outcomes += gx.validate("findings", _findings_table(findings), expectations.findings, may_be_empty=True)
     return outcomes
 
 
@@ -76,6 +82,13 @@ def _run_table(run: Run) -> "pd.DataFrame":
     import pandas as pd
 
     return pd.DataFrame([run.metrics | {"node": run.node, "nonfinite": int(run.nonfinite)}])
+
+
+def _findings_table(findings: Sequence[Finding]) -> "pd.DataFrame":
+    import pandas as pd
+
+    rows = [finding.to_json() | {"tensors": " ".join(finding.tensors)} for finding in findings]
+    return pd.DataFrame(rows, columns=list(Finding.__dataclass_fields__)).astype({"step": "int64"})
 
 
 def _row_count(count: int) -> Expectation:

@@ -1,0 +1,1 @@
+"""Examines one run against itself, as it is stored."""

@@ -1,0 +1,60 @@
+"""Tells each watch of the events that it needs. None of them changes the training."""
+
+from collections.abc import Collection
+
+from torch.optim import Optimizer
+
+from trainprint.core.facts import Facts
+from trainprint.digests.logical_bytes import unobserved
+from trainprint.recorder import torch_internals
+from trainprint.recorder.names import Model, Named
+from trainprint.recorder.watches.loaders import LoaderWatch
+from trainprint.recorder.watches.modes import ModeWatch
+from trainprint.recorder.watches.optimizers import OptimizerWatch
+from trainprint.recorder.watches.parameters import ParameterWatch
+from trainprint.recorder.watches.renewal import RenewalWatch
+from trainprint.recorder.watches.values import is_due
+
+
+class Watches:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self.loaders, self.renewal = LoaderWatch(facts), RenewalWatch(facts)
+        self.optimizers, self.parameters, self.modes = OptimizerWatch(facts), ParameterWatch(facts), ModeWatch(facts)
+
+    def backward_begins(self, step: int, models: Collection[Model]) -> None:
+        self.loaders.backward_passes += 1
+        due = is_due(self.loaders.backward_passes)
+        with unobserved():
+            self.modes.backward_begins(models, is_due=due)
+            self.optimizers.backward_begins()
+            if due:
+                self.parameters.backward_begins(step, models)
+
+    def backward_ends(self, step: int, models: Collection[Model]) -> None:
+        if is_due(self.loaders.backward_passes):
+            with unobserved():
+                self.optimizers.backward_ends(step, models)
+                self._find_sharding(models)
+
+    def see_gradients(self, step: int, optimizer: Optimizer, named: Named) -> None:
+        self.optimizers.see_gradients(step, optimizer, named)
+        self.modes.see_gradients(step, named)
+
+    def optimizer_ends(self, optimizer: Optimizer, models: Collection[Model], is_skipped: bool) -> None:
+        with unobserved():
+            self.optimizers.optimizer_ends(optimizer, models, is_skipped=is_skipped)
+
+    def close(self) -> None:
+        self.loaders.close()
+        self.renewal.close()
+
+    def _find_sharding(self, models: Collection[Model]) -> None:
+        """FSDP2's ranks lie along the first dimension of a mesh. Those of tensor parallelism rightly share a batch."""
+        if self.loaders.backward_passes > 1:
+            return
+        sharded = (each for model in models for _, each in model.modules() if torch_internals.is_fully_sharded(each))
+        for parameter in (each for module in sharded for each in module.parameters()):
+            if (mesh := getattr(parameter, "device_mesh", None)) and (place := mesh.get_coordinate()) is not None:
+                self._facts["sharded_over"] = mesh.mesh[(slice(None), *place[1:])].tolist()
+                return
