@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainprint.comparison.alignment import StepPair
+from trainprint.comparison.step_settings import setting_that_explains
 from trainprint.comparison.trace import Trace
 from trainprint.core.places import MIN_ELEMENTS_FOR_A_FLIP, Divergence, Flip
 from trainprint.core.plan import COMPILED_NOTE
@@ -17,7 +18,7 @@ from trainprint.digests.value import Digest, Location, locate
 from trainprint.store.records import Run
 
 Row = dict[str, Any]
-Origin = Literal["data", "initial_state", "generator", "structure", "unrecorded", "computation"]
+Origin = Literal["data", "initial_state", "generator", "settings", "structure", "unrecorded", "computation"]
 """Only `computation` means that equal inputs gave unequal bits."""
 # A collective passes one rank's damage to all, so across ranks the earlier phase of a step is where it began.
 _PHASES = {"local_gradient": 1, "gradient": 2, "weight": 3, "buffer": 3, "optimizer": 3}
@@ -56,11 +57,10 @@ def first_difference(pair: StepPair, expected: Trace, actual: Trace, rank: int) 
     process = actual.run.rank(rank)
     divergence = Divergence(pair.step, rank, row["kind"], row["tensor"], location.index, location.bit, process.host)
     phase = _SERVER_PHASE if process.role == "server" else _PHASES.get(row["kind"], 0)
-    cause = _cause_outside_arithmetic(divergence, left, right, expected, actual)
+    flip = classify_flip(row_digest(row), location)
+    cause = _cause_outside_arithmetic(divergence, flip, left, right, expected, actual)
     origin, explanation = cause or _cause_in_arithmetic(divergence, pair, expected.run, actual.run)
-    return FirstDifference(
-        divergence, origin, explanation, (pair.step, phase, position), classify_flip(row_digest(row), location)
-    )
+    return FirstDifference(divergence, origin, explanation, (pair.step, phase, position), flip)
 
 
 def final_difference(pair: StepPair, expected: Trace, actual: Trace, rank: int) -> FirstDifference:
@@ -91,18 +91,21 @@ def row_digest(row: Row) -> Digest:
 
 
 def _cause_outside_arithmetic(
-    divergence: Divergence, left: Row | None, right: Row | None, expected: Trace, actual: Trace
+    divergence: Divergence, flip: Flip | None, left: Row | None, right: Row | None, expected: Trace, actual: Trace
 ) -> tuple[Origin, str] | None:
     name = divergence.tensor
     if divergence.step < max(expected.run.first_step, actual.run.first_step):
         words = f"the runs start from different state: '{name}' differs before the first step"
         # A built-in workload computes its initial weights, to the same bits everywhere. A script may load anything.
         return "initial_state" if actual.run.workload.is_script else "computation", words
-    generators = ", ".join(_generators_that_differ(expected, actual, divergence))
+    generators = ", ".join(generators_that_differ(expected, actual, divergence.rank, divergence.step))
     generator_words = f"weights agree, but the generator state does not ({generators})"
     if divergence.kind == "input" and left and right:
         words = "the labels differ" if name == "target" else "the batch differs before the model sees it"
         return "data", f"{words}; {generator_words}" if generators else words
+    # A setting moves many elements, so it must not excuse a single flipped bit.
+    if flip is not Flip.CLEAR and (setting := setting_that_explains(expected, actual, divergence)):
+        return "settings", setting
     if generators:
         return "generator", f"{generator_words}: seed or restore it"
     if left is None or right is None:
@@ -135,11 +138,9 @@ class _GeneratorState(NamedTuple):
     is_used: bool
 
 
-def _generators_that_differ(expected: Trace, actual: Trace, divergence: Divergence) -> Iterator[str]:
+def generators_that_differ(expected: Trace, actual: Trace, rank: int, step: int) -> Iterator[str]:
     """Yield those that differ both before and after the step. One that is never drawn from explains nothing."""
-    left, right = (
-        _states_around(each.generator_states(divergence.rank), divergence.step) for each in (expected, actual)
-    )
+    left, right = (_states_around(each.generator_states(rank), step) for each in (expected, actual))
     for name, one in left.items():
         other = right.get(name)
         if other is None or None in (one.before, other.before) or not (one.is_used or other.is_used):

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from trainprint.comparison.alignment import StepPair, final_pair, step_pairs
 from trainprint.comparison.first_difference import FirstDifference, Origin, final_difference, first_difference
+from trainprint.comparison.resuming import Renumbered, resume_step, what_was_lost
 from trainprint.comparison.trace import Trace
 from trainprint.core.places import Divergence, Flip
 from trainprint.core.platform import Changes
@@ -19,6 +20,7 @@ from trainprint.store.references import Reference, opened_run
 from trainprint.store.store import Store
 from trainprint.store.traces import StoredTrace
 
+_ORDINALS = ("first", "second")
 _SPREAD_STEPS_IN_FULL = 64
 # A norm far below the largest of its kind is rounding noise, and is measured against this share of the largest.
 _NORM_FLOOR = 0.01
@@ -59,9 +61,14 @@ class Comparison:
     flip: Flip | None = None
     left_out: list[str] = field(default_factory=list)
     """Those of the notes that say what could not be compared."""
+    resumed_from: int | None = None
+    """The step of one run from which the other goes on."""
+    offsets: tuple[int, int] = (0, 0)
+    """What was added to the numbers of each run's steps, to line a resumed one up."""
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name not in ("first_ranks", "flip", "left_out")}
+        internal = ("first_ranks", "flip", "left_out", "offsets")
+        return {name: value for name, value in asdict(self).items() if name not in internal}
 
 
 @dataclass
@@ -82,11 +89,45 @@ def compare(a: Reference, b: Reference, *, store: str | os.PathLike[str] | None 
     """Compare two runs. Each is an id, a prefix of one, `latest`, `NAME@latest`, `NAME@baseline` or an archive."""
     opened = Store(store)
     with opened_run(opened, a) as first, opened_run(opened, b) as second:
-        return compare_runs(StoredTrace(*first), StoredTrace(*second))
+        return compare_lined_up(StoredTrace(*first), StoredTrace(*second))
 
 
 def compare_stored(store: Store, expected: Run, actual: Run) -> Comparison:
     return compare_runs(StoredTrace(store, expected), StoredTrace(store, actual))
+
+
+def compare_lined_up(expected: Trace, actual: Trace) -> Comparison:
+    """Compare two runs, of which one may have resumed from a checkpoint of the other.
+
+    No verdict does this, since a job that resumes by accident must not pass for the whole training.
+    """
+    sides, offsets = [expected, actual], [0, 0]
+    comparison = compare_runs(*sides)
+    rank = comparison.divergence.rank if comparison.divergence else 0
+    for resumed in (1, 0) if comparison.origin == "initial_state" else ():
+        step = resume_step(sides[1 - resumed], sides[resumed], rank)
+        if step == sides[1 - resumed].run.last_step:
+            note = f"The {_ORDINALS[resumed]} run starts from the weights that the {_ORDINALS[1 - resumed]} ended with."
+            return replace(comparison, notes=[*comparison.notes, note])
+        if step is not None:
+            offsets[resumed] = step + 1 - sides[resumed].run.first_step
+            sides[resumed] = Renumbered(sides[resumed], offsets[resumed])
+            comparison = compare_runs(*sides)
+            break
+    else:
+        if comparison.origin == "initial_state" or expected.run.first_step == actual.run.first_step:
+            return comparison
+    resumed = int(sides[1].run.first_step > sides[0].run.first_step)
+    step = sides[resumed].run.first_step - 1
+    if not (comparison.equal or comparison.divergence or any(offsets)):
+        return comparison
+    sentences = [f"The {_ORDINALS[resumed]} run resumes from step {step} of the {_ORDINALS[1 - resumed]}."]
+    sentences.append(comparison.reason)
+    if comparison.divergence and (
+        lost := what_was_lost(sides[1 - resumed], sides[resumed], comparison.divergence.rank)
+    ):
+        sentences.append(f"The checkpoint did not bring back: {'; '.join(lost)}.")
+    return replace(comparison, reason=" ".join(sentences), resumed_from=step, offsets=(offsets[0], offsets[1]))
 
 
 def compare_runs(expected: Trace, actual: Trace) -> Comparison:

@@ -21,5 +21,8 @@ class Trace(Protocol):
     def generator_states(self, rank: int) -> pa.Table:
         """Return a row for each random generator at each recorded step."""
 
+    def step_settings(self, rank: int) -> pa.Table:
+        """Return a row for each learning rate, loss scale or mode, at each step that changed it."""
+
     def verify(self) -> None:
         """Raise DamagedFileError if any part cannot be read."""

@@ -47,6 +47,8 @@ class Rank:
     role: Literal["server"] | None = None
     final_state: str | None = None
     """The trace of every model's weights as the process ended. Only a user's own training loop has one."""
+    step_settings: str | None = None
+    """The file of each step's learning rates, loss scale and modes. Only a user's own training loop has one."""
 
     @property
     def traces(self) -> list[str]:

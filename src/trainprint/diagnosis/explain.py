@@ -1,23 +1,24 @@
 """`explain`: the first operator whose inputs agree and whose output does not."""
 
-import difflib
 import math
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from trainprint.comparison.runs import compare_stored
+from trainprint.comparison.runs import compare_lined_up
 from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.core.places import Divergence
-from trainprint.diagnosis.replay import Operators, Replay, Replayer
+from trainprint.diagnosis.replay import Replay, Replayer
+from trainprint.diagnosis.suspects import Alignment, Suspect, describe_place
 from trainprint.diagnosis.ulps import Distance, distance
 from trainprint.store.baselines import Baselines
 from trainprint.store.records import Run
 from trainprint.store.store import Store
+from trainprint.store.traces import StoredTrace
 
 # Two replays of a race can agree by chance.
 _TRIES = 3
+_OUTSIDE_OPERATORS = ("data", "initial_state", "generator", "settings")
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,6 @@ class Explanation:
     notes: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Suspect:
-    position: int
-    other_position: int
-    output: int
-    actual: dict[str, Any]
-    expected: dict[str, Any]
-
-
 def default_counterpart(store: Store, run: Run) -> Run:
     """Return the baseline, or else the newest other run of the workload, preferring one that differs."""
     baseline = Baselines.of(store, run.workload).nearest(run.platform)
@@ -73,85 +65,76 @@ def default_counterpart(store: Store, run: Run) -> Run:
 
 
 def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explanation:
-    comparison = compare_stored(replayer.store, against, run)
+    comparison = compare_lined_up(StoredTrace(replayer.store, against), StoredTrace(replayer.store, run))
     result = Explanation(comparison.reason, run.run, against.run, comparison.divergence)
     if comparison.divergence is None:
         return replace(result, found=comparison.equal, reason=f"There is nothing to explain. {comparison.reason}")
-    is_outside_steps = comparison.divergence.step < run.first_step or run.fingerprint == against.fingerprint
-    if comparison.origin in ("data", "initial_state", "generator") or is_outside_steps:
+    # A resumed run may have its own numbers for the steps.
+    other_step, step = (comparison.divergence.step - offset for offset in comparison.offsets)
+    rank = comparison.divergence.rank
+    is_outside_steps = step < run.first_step or other_step < against.first_step
+    if comparison.origin in _OUTSIDE_OPERATORS or is_outside_steps or run.fingerprint == against.fingerprint:
         return replace(result, reason=f"No operator is at fault. {comparison.reason}")
-    step, rank = comparison.divergence.step, comparison.divergence.rank
-    saved = replayer.saved_step(against, step)
-    expected = None if saved else replayer.replay(against, step)
+    saved = replayer.saved_step(against, other_step)
+    expected = None if saved else replayer.replay(against, other_step)
     reference = (expected.operators if expected else saved or {}).get(rank, [])
     for _ in range(_TRIES if not run.workload.is_strict else 1):
         actual = replayer.replay(run, step, sample=bool(saved))
-        if suspect := _first_suspect(actual.operators.get(rank, []), reference):
+        alignment = Alignment(actual.operators.get(rank, []), reference)
+        if suspect := alignment.first_suspect():
             break
     if not reference or not actual.operators.get(rank):
         raise EvidenceError(f"no operator was traced at step {step} on rank {rank}")
-    notes = [note for note in (_replay_note(run, actual, step), _replay_note(against, expected, step)) if note]
+    notes = [note for note in (_replay_note(run, actual, step), _replay_note(against, expected, other_step)) if note]
+    if comparison.resumed_from is not None:
+        notes.append(comparison.reason)
     result = replace(result, notes=notes)
+    if cause := alignment.why_not_at_fault(suspect) if suspect else alignment.other_operators(None):
+        return replace(result, reason=f"No operator computed wrongly. {cause}")
     if suspect is None:
         return replace(result, found=False, reason=_no_suspect(comparison.divergence, against, actual, expected))
-    operator = _describe(suspect)
-    if cause := _input_difference(suspect):
-        return replace(result, reason=f"No operator computed wrongly. {_format_operator(operator)} {cause}")
-    difference = _keep_tensors(replayer, run, None if saved else against, step, rank, suspect, output)
-    operator = replace(operator, difference=difference or _sampled_difference(suspect))
-    reason = (
-        f"{_format_operator(operator)} has equal inputs and an output that differs{_format_size(operator.difference)}."
-    )
+    other_side = None if saved else (against, other_step)
+    difference = _keep_tensors(replayer, (run, step), other_side, rank, suspect, output)
+    operator = replace(_describe(suspect), difference=difference or _sampled_difference(suspect))
+    equal = "equal inputs"
+    if "arguments" not in suspect.expected:
+        equal = "equal input tensors"
+        notes.append("An earlier release saved the other side's step without its scalars and flags.")
+    reason = f"{describe_place(suspect.actual)} has {equal} and an output that differs"
     script = output / "reproduce.py"
-    return replace(result, reason=reason, operator=operator, reproducer=str(script) if script.exists() else None)
-
-
-def _first_suspect(actual: Operators, expected: Operators) -> _Suspect | None:
-    names = [[row["operator"] for row in side] for side in (actual, expected)]
-    # Other software may run other operators; those that both ran still line up.
-    matcher = difflib.SequenceMatcher(None, names[0], names[1], autojunk=False)
-    blocks = [(0, 0, len(actual))] if names[0] == names[1] else matcher.get_matching_blocks()
-    for start, other_start, length in blocks:
-        for offset in range(length):
-            one, other = actual[start + offset], expected[other_start + offset]
-            for output, pair in enumerate(zip(one["outputs"], other["outputs"], strict=False)):
-                if pair[0]["digest"] != pair[1]["digest"]:
-                    return _Suspect(start + offset, other_start + offset, output, one, other)
-    return None
-
-
-def _input_difference(suspect: _Suspect) -> str | None:
-    if suspect.actual["generator"] != suspect.expected["generator"]:
-        return "draws random numbers from a generator whose state differs."
-    actual, expected = ([tensor["digest"] for tensor in side["inputs"]] for side in (suspect.actual, suspect.expected))
-    if actual == expected:
-        return None
-    return (
-        "is the first whose output differs, but its input differs already, and no traced operator made it so: it "
-        "changed in memory, in a collective, outside torch, or in an earlier step."
+    return replace(
+        result,
+        reason=f"{reason}{_format_size(operator.difference)}.",
+        operator=operator,
+        reproducer=str(script) if script.exists() else None,
     )
 
 
 def _keep_tensors(
-    replayer: Replayer, run: Run, against: Run | None, step: int, rank: int, suspect: _Suspect, output: Path
+    replayer: Replayer,
+    side: tuple[Run, int],
+    against: tuple[Run, int] | None,
+    rank: int,
+    suspect: Suspect,
+    output: Path,
 ) -> Distance | None:
     """Save the reproducer, and measure the difference on the whole output if both sides can be replayed."""
     name, dtype = f"output-{suspect.output}.bin", suspect.actual["outputs"][suspect.output]["dtype"]
-    replayer.replay(run, step, keep=(rank, suspect.position, output))
+    replayer.replay(*side, keep=(rank, suspect.position, output))
     actual = (output / name).read_bytes() if (output / name).exists() else None
     for path in output.glob("output-*.bin"):
         path.unlink()
     for _ in range(_TRIES if against and actual is not None else 0):
         assert against is not None and actual is not None
         with tempfile.TemporaryDirectory() as folder:
-            replayer.replay(against, step, keep=(rank, suspect.other_position, Path(folder)))
+            replayer.replay(*against, keep=(rank, suspect.other_position, Path(folder)))
             found = distance(dtype, actual, Path(folder, name).read_bytes()) if Path(folder, name).exists() else None
         if found is None or found.differing:
             return found
     return None
 
 
-def _sampled_difference(suspect: _Suspect) -> Distance | None:
+def _sampled_difference(suspect: Suspect) -> Distance | None:
     actual, expected = (side["outputs"][suspect.output] for side in (suspect.actual, suspect.expected))
     if not (actual["sample"] and expected["sample"]):
         return None
@@ -159,18 +142,11 @@ def _sampled_difference(suspect: _Suspect) -> Distance | None:
     return found and replace(found, sampled=found.compared < math.prod(actual["shape"]))
 
 
-def _describe(suspect: _Suspect) -> Operator:
+def _describe(suspect: Suspect) -> Operator:
     row, output = suspect.actual, suspect.actual["outputs"][suspect.output]
     return Operator(
         row["operator"], row["phase"], row["module"], row["source"], row["shapes"], output["shape"], output["dtype"]
     )
-
-
-def _format_operator(operator: Operator) -> str:
-    where = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
-    module = f" of '{operator.module}'" if operator.module else ""
-    source = f" ({operator.source})" if operator.source else ""
-    return f"{operator.name}, in {where[operator.phase]}{module}{source},"
 
 
 def _format_size(difference: Distance | None) -> str:

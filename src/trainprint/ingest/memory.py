@@ -9,7 +9,7 @@ from trainprint.ingest.runs import complete_run
 from trainprint.ingest.traces import TraceBuilder
 from trainprint.recorder.sink import MemorySink
 from trainprint.store.records import Run
-from trainprint.store.traces import RNG_SCHEMA, split_by_step
+from trainprint.store.traces import RNG_SCHEMA, SETTINGS_SCHEMA, split_by_step
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ class MemoryTrace:
 
     def generator_states(self, rank: int) -> pa.Table:
         return pa.concat_tables([RNG_SCHEMA.empty_table(), *self.generators])
+
+    def step_settings(self, rank: int) -> pa.Table:
+        return SETTINGS_SCHEMA.empty_table()
 
     def verify(self) -> None:
         pass

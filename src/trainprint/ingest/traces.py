@@ -22,10 +22,12 @@ from trainprint.store.traces import (
     KEY_HASH_BYTES,
     KEY_SCHEMA,
     RNG_SCHEMA,
+    SETTINGS_SCHEMA,
     TRACE_SCHEMA,
     hashed_rows,
     key_hash,
     rng_line,
+    setting_line,
     trace_name,
 )
 
@@ -51,15 +53,21 @@ def write_trace(store: Store, summary: Summary, spool: Path, run_id: str) -> Ran
     """Turn one process's spool into its trace and rng files in the store, in bounded memory."""
     with tempfile.TemporaryDirectory(dir=spool.parent) as folder:
         trace_file, rng_file = Path(folder, "trace"), Path(folder, "rng")
+        settings_file = Path(folder, "step-settings")
         with (
             trace_file.open("w+b") as trace_out,
             rng_file.open("w+b") as rng_out,
+            settings_file.open("w+b") as settings_out,
+            parquet.table_writer(settings_out, SETTINGS_SCHEMA) as settings,
             parquet.table_writer(trace_out, TRACE_SCHEMA) as traces,
             parquet.table_writer(rng_out, RNG_SCHEMA) as generators,
         ):
-            result = TraceBuilder(summary, traces.write_table, generators.write_table).build(read_blocks(spool))
+            builder = TraceBuilder(summary, traces.write_table, generators.write_table, settings.write_table)
+            result = builder.build(read_blocks(spool))
         store.add_shared(hashed_path("traces", result.rank.trace), trace_file, run_id)
         store.add_shared(hashed_path("rng", result.rank.rng), rng_file, run_id)
+        if result.rank.step_settings:
+            store.add_shared(hashed_path("step-settings", result.rank.step_settings), settings_file, run_id)
         if summary.final_state and summary.final_state["ids"]:
             tables: list[pa.Table] = []
             name = TraceBuilder(Summary(), tables.append, tables.append).build([summary.final_state]).rank.trace
@@ -72,8 +80,15 @@ def write_trace(store: Store, summary: Summary, spool: Path, run_id: str) -> Ran
 class TraceBuilder:
     """Hashes one process's blocks, and hands on their rows one row group at a time."""
 
-    def __init__(self, summary: Summary, write_rows: TableWriter, write_generators: TableWriter) -> None:
+    def __init__(
+        self,
+        summary: Summary,
+        write_rows: TableWriter,
+        write_generators: TableWriter,
+        write_settings: TableWriter | None = None,
+    ) -> None:
         self._summary, self._write_rows, self._write_generators = summary, write_rows, write_generators
+        self._write_settings, self._settings_hash, self._has_settings = write_settings, hashlib.sha256(), False
         self._losses: list[float | None] = []
         self._step_times_ms = array("d")
         self._nonfinite_weights = summary.nonfinite_weights
@@ -88,12 +103,14 @@ class TraceBuilder:
     def build(self, blocks: Iterable[dict[str, Any]]) -> RankResult:
         for block in blocks:
             self._add(block)
-            if len(self._ids) >= _ROWS_PER_GROUP or len(self._rng) >= _STEPS_PER_GROUP:
+            if len(self._ids) >= _ROWS_PER_GROUP or max(len(self._rng), len(self._settings)) >= _STEPS_PER_GROUP:
                 self._flush()
         self._flush()
         summary, fingerprint = self._summary, self._fingerprint.hexdigest()
         trace = trace_name(fingerprint, self._sized_rows.digest())
         rank = Rank(summary.rank, summary.host, fingerprint, self._written, trace, self._rng_hash.hexdigest())
+        if self._has_settings:
+            rank = replace(rank, step_settings=self._settings_hash.hexdigest())
         return RankResult(summary, rank, self._losses, self._step_times_ms, self._nonfinite_weights, self._tally)
 
     def _add(self, block: dict[str, Any]) -> None:
@@ -120,6 +137,9 @@ class TraceBuilder:
         for generator, digest in block.get("rng", {}).items():
             self._rng.append({"step": step, "generator": generator, "digest": digest})
             self._rng_hash.update(rng_line(step, generator, digest))
+        for setting, value in block.get("settings", {}).items():
+            self._settings.append({"step": step, "setting": setting, "value": value})
+            self._settings_hash.update(setting_line(step, setting, value))
         if "time_ms" in block:
             self._losses.append(block["loss"])
             self._step_times_ms.append(block["time_ms"])
@@ -129,6 +149,9 @@ class TraceBuilder:
             self._write_rows(self._table())
         if self._rng:
             self._write_generators(pa.Table.from_pylist(self._rng, RNG_SCHEMA))
+        if self._settings and self._write_settings:
+            self._write_settings(pa.Table.from_pylist(self._settings, SETTINGS_SCHEMA))
+            self._has_settings = True
         self._written += len(self._ids)
         self._reset()
 
@@ -157,3 +180,4 @@ class TraceBuilder:
         self._digests = bytearray()
         self._sizes: dict[int, list[float]] = {}
         self._rng: list[dict[str, Any]] = []
+        self._settings: list[dict[str, Any]] = []

@@ -22,8 +22,9 @@ STALE_SECONDS = 24 * 3600
 """A draft, a claim or a file without its run is a dead writer's after this long."""
 _OF_ONE_RUN = ("logs", "operators", "sketches", "diffs", "imported")
 _RECORDS = ("runs", "checks", "fleets", "baselines")
-_FOLDERS = (*_RECORDS, "traces", "rng", "data", "reports", "meetings", *_OF_ONE_RUN, claims.FOLDER, snapshots.FOLDER)
-_HASHED_FILE = re.compile(r"\w+/([0-9a-f]{64})\.parquet")
+_SHARED = ("traces", "rng", "step-settings")
+_FOLDERS = (*_RECORDS, *_SHARED, "data", "reports", "meetings", *_OF_ONE_RUN, claims.FOLDER, snapshots.FOLDER)
+_HASHED_FILE = re.compile(r"[\w-]+/([0-9a-f]{64})\.parquet")
 _BATCH = 50
 
 
@@ -80,7 +81,7 @@ class _Pruner:
         self._pruned.runs = [run for run in old if run_path(run) in self._gone]
         self._pruned.spared_runs = [run for run in old if run_path(run) not in self._gone]
         self._read_runs()
-        self._delete_unclaimed(self._hashed("traces", "rng") | self._left_by_runs(stale), self._read_runs)
+        self._delete_unclaimed(self._hashed(*_SHARED) | self._left_by_runs(stale), self._read_runs)
         self._delete(filter(self._is_spent_report, self._entries["reports"]))
         cached = (path for paths in self._hashed("data").values() for path in paths)
         self._delete(path for path in cached if self._entries["data"][path].modified < self._before.timestamp())
@@ -125,6 +126,7 @@ class _Pruner:
         ids = set(self._store.ids("runs")).difference(passing_over, self._pruned.runs if self._dry_run else ())
         for run in readable(self._store.run, self._unread(ids), problems):
             self._needed.update([run.run, *(name for rank in run.ranks for name in (*rank.traces, rank.rng))])
+            self._needed.update(rank.step_settings for rank in run.ranks if rank.step_settings)
         _require_none(problems)
 
     def _unread(self, names: Iterable[str]) -> list[str]:

@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from trainprint.digests.logical_bytes import unobserved
 from trainprint.recorder import torch_internals
 from trainprint.recorder.local_gradients import LocalGradients
 from trainprint.recorder.names import Model, unwrap
@@ -232,6 +233,9 @@ class Hooks:
             if torch.compiler.is_compiling():
                 return original(scaler, optimizer, *args, **kwargs)
             before = self._optimizer_steps
+            if self.active and scaler.is_enabled() and (settings := self._recorder.watches.settings):
+                with unobserved():
+                    settings.see_loss_scale(scaler.get_scale())
             result = original(scaler, optimizer, *args, **kwargs)
             if self._optimizer_steps == before:
                 # Loss scaling skipped the step. It counts all the same.

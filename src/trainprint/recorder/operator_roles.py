@@ -23,6 +23,12 @@ class Roles:
     unread: frozenset[str]
     mutated: tuple[str, ...]
     undefined_outputs: frozenset[int]
+    defaults: dict[str, Any]
+
+    def settings(self, args: Any, kwargs: dict[str, Any]) -> dict[str, str]:
+        """Return the scalars, flags and sizes as text. The device is left out, since a replay may get another."""
+        named = self.defaults | self._named(args, kwargs)
+        return {name: repr(value) for name, value in named.items() if name != "device" and _is_setting(value)}
 
     def read(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         return [value for name, value in self._named(args, kwargs).items() if name not in self.unread]
@@ -56,4 +62,11 @@ def roles_of(operator: Any) -> Roles:
         unread=frozenset([*overwritten, *templates, *_WORKSPACE_ARGUMENTS]),
         mutated=tuple(mutated),
         undefined_outputs=frozenset(_WORKSPACE_OUTPUTS.get(name, ())),
+        defaults={each.name: each.default_value for each in arguments if each.has_default_value()},
     )
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, bool | int | float | complex | str | torch.dtype)

@@ -41,6 +41,8 @@ class OperatorTracer(TorchDispatchMode):
         self._entered = ExitStack()
         self._queue = DigestQueue()
         self._rows: list[dict[str, Any]] = []
+        self._views: list[tuple[str, str | None]] = []
+        """Those that the forward pass took since the last row, each with its line."""
         self._forward_places: dict[int, tuple[str | None, str | None]] = {}
         # By id, and weak, since a freed tensor's id passes to another.
         self._seen_by_optimizer: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
@@ -67,7 +69,10 @@ class OperatorTracer(TorchDispatchMode):
         if roles.skipped or self._pid != os.getpid():
             result = func(*args, **kwargs)
             if torch_internals.graph_task_id() == -1 and torch.is_grad_enabled():
-                self._place("forward")
+                source = self._place("forward")[1]
+                if func.is_view and self._pid == os.getpid() and func is not torch.ops.aten.detach.default:
+                    settings = ", ".join(f"{name}={value}" for name, value in roles.settings(args, kwargs).items())
+                    self._views.append((f"{func}({settings})", source))
             return result
         phase = "backward" if torch_internals.graph_task_id() != -1 else self._hooks.phase
         module, source = self._place(phase)
@@ -81,7 +86,10 @@ class OperatorTracer(TorchDispatchMode):
             "module": module,
             "source": source,
             "generator": None,
+            "arguments": roles.settings(args, kwargs),
+            "views": self._views,
         }
+        self._views = []
         row["shapes"] = [list(describe(tensor)[1]) for tensor in _tensors([*args, *kwargs.values()])]
         row["inputs"] = self._digest(inputs)
         if roles.random:

@@ -31,7 +31,7 @@ class PlatformReader:
         has_users_loop: bool = True,
     ) -> None:
         """`sources` is given where the user's code runs. If the loop is theirs too, it adds to the platform."""
-        self._own_fields, self._sources, self._has_users_loop = own_fields, sources, has_users_loop
+        self._own_fields, self._sources, self.has_users_loop = own_fields, sources, has_users_loop
         self._optimizer_fields: dict[str, Any] = {}
         self.context: dict[str, Any] = {}
         """The fields of a `Context` that were found when the platform was last read."""
@@ -45,7 +45,7 @@ class PlatformReader:
             return dict(self._own_fields())
         fields, context = self._sources.describe()
         self.context = {name: found for name, found in context.to_json().items() if name != "relaxed_flags"}
-        if self._has_users_loop:
+        if self.has_users_loop:
             self.see_optimizers(optimizers)
             return {**self._own_fields(), **self._optimizer_fields, **fields}
         return dict(self._own_fields())

@@ -66,7 +66,7 @@ class Recorder:
         """Those whose state is recorded at the end of the step."""
         self.summary = Summary(first_step=plan.first_step, last_step=plan.first_step - 1, planned_steps=plan.last_step)
         self.flags = FlagWatch()
-        self.watches = Watches(self.summary.facts)
+        self.watches = Watches(self.summary.facts, has_users_loop=platform.has_users_loop)
         self.listener: StepListener | None = None
         self.observer: Observer | None = None
         self.spent_ns = 0
@@ -269,6 +269,8 @@ class Recorder:
         }
         if "rng" in block.kinds:
             line["rng"] = generator_digests(self._device)
+        if self.watches.settings and (changes := self.watches.settings.take_changes()):
+            line["settings"] = changes
         self._write(block, line, moved)
         self.summary.last_step = block.step
         self._timed_steps += 1

@@ -24,7 +24,7 @@ _MAX_MANIFEST_BYTES = 1 << 16
 _MAX_DIRECTORY_BYTES = 1 << 25
 _STEP_FILE = r"step-[0-9]{1,12}\.parquet"
 _MEMBER = re.compile(
-    rf"(?:runs/{ID_PATTERN}|(?:traces|rng)/[0-9a-f]{{64}}|baselines/[0-9a-f]{{24}}/[0-9]{{6,12}})\.parquet"
+    rf"(?:runs/{ID_PATTERN}|(?:traces|rng|step-settings)/[0-9a-f]{{64}}|baselines/[0-9a-f]{{24}}/[0-9]{{6,12}})\.parquet"
     rf"|operators/{ID_PATTERN}/{_STEP_FILE}|sketches/{ID_PATTERN}/{FILE_PATTERN}",
     re.ASCII,
 )

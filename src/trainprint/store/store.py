@@ -236,9 +236,10 @@ def run_path(run_id: str) -> str:
 
 
 def shared_paths(run: Run) -> list[str]:
-    """Return the paths of the run's trace and rng files, which equal runs share."""
+    """Return the paths of the run's trace, rng and step settings files, which equal runs share."""
     traces = (hashed_path("traces", name) for rank in run.ranks for name in rank.traces)
-    return list(dict.fromkeys([*traces, *(hashed_path("rng", rank.rng) for rank in run.ranks)]))
+    settings = (hashed_path("step-settings", rank.step_settings) for rank in run.ranks if rank.step_settings)
+    return list(dict.fromkeys([*traces, *(hashed_path("rng", rank.rng) for rank in run.ranks), *settings]))
 
 
 def hashed_path(folder: str, content_hash: str) -> str:

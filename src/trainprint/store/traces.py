@@ -28,6 +28,7 @@ TRACE_SCHEMA = pa.schema(
     ]
 )
 RNG_SCHEMA = pa.schema([("step", pa.int64()), ("generator", pa.string()), ("digest", pa.string())])
+SETTINGS_SCHEMA = pa.schema([("step", pa.int64()), ("setting", pa.string()), ("value", pa.string())])
 KEY_HASH_BYTES = 16
 
 
@@ -48,6 +49,10 @@ def trace_name(fingerprint: str, sized_rows_hash: bytes) -> str:
 
 def rng_line(step: int, generator: str, digest: str) -> bytes:
     return f"{step} {generator} {digest}\n".encode()
+
+
+def setting_line(step: int, setting: str, value: str) -> bytes:
+    return f"{json.dumps([step, setting, value])}\n".encode()
 
 
 def run_fingerprint(ranks: list[Rank]) -> str | None:
@@ -101,6 +106,10 @@ class StoredTrace:
 
     def generator_states(self, rank: int) -> pa.Table:
         return self.store.read_table(hashed_path("rng", self.run.rank(rank).rng))
+
+    def step_settings(self, rank: int) -> pa.Table:
+        name = self.run.rank(rank).step_settings
+        return self.store.read_table(hashed_path("step-settings", name)) if name else SETTINGS_SCHEMA.empty_table()
 
     def verify(self) -> None:
         self.store.verify_traces(self.run)

@@ -19,11 +19,13 @@ from trainprint.store.records import Record, Run
 from trainprint.store.store import Store, hashed_path
 from trainprint.store.traces import (
     RNG_SCHEMA,
+    SETTINGS_SCHEMA,
     TRACE_SCHEMA,
     hashed_rows,
     key_hash,
     rng_line,
     run_fingerprint,
+    setting_line,
     trace_name,
 )
 
@@ -49,7 +51,7 @@ class RunVetter:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._trace_facts = functools.cache(self._hash_trace)
-        self._vet_rng = functools.cache(self._hash_rng)
+        self._vet_lines = functools.cache(self._hash_lines)
 
     def vet(self, run: Run) -> None:
         name = f"run {run.run}"
@@ -57,7 +59,9 @@ class RunVetter:
         for rank in run.ranks:
             if self._trace_facts(rank.trace) != (rank.fingerprint, rank.tensors):
                 raise DamagedFileError(f"the trace of {name} does not hash to the fingerprint of rank {rank.rank}")
-            self._vet_rng(rank.rng)
+            self._vet_lines("rng", rank.rng)
+            if rank.step_settings:
+                self._vet_lines("step-settings", rank.step_settings)
             if rank.final_state:
                 self._trace_facts(rank.final_state)
         if run.fingerprint != run_fingerprint(run.ranks) or (run.complete and run.fingerprint is None):
@@ -79,10 +83,11 @@ class RunVetter:
             raise DamagedFileError(f"the content of {path} does not hash to its name")
         return fingerprint.hexdigest(), count
 
-    def _hash_rng(self, name: str) -> None:
-        path, hasher = hashed_path("rng", name), hashlib.sha256()
-        for batch in self._batches(path, RNG_SCHEMA, nullable=()):
-            hasher.update(b"".join(rng_line(**row) for row in batch.to_pylist()))
+    def _hash_lines(self, folder: str, name: str) -> None:
+        path, hasher = hashed_path(folder, name), hashlib.sha256()
+        schema, line = (RNG_SCHEMA, rng_line) if folder == "rng" else (SETTINGS_SCHEMA, setting_line)
+        for batch in self._batches(path, schema, nullable=()):
+            hasher.update(b"".join(line(*row.values()) for row in batch.to_pylist()))
         if hasher.hexdigest() != name:
             raise DamagedFileError(f"the content of {path} does not hash to its name")
 

@@ -13,12 +13,15 @@ from trainprint.recorder.watches.modes import ModeWatch
 from trainprint.recorder.watches.optimizers import OptimizerWatch
 from trainprint.recorder.watches.parameters import ParameterWatch
 from trainprint.recorder.watches.renewal import RenewalWatch
+from trainprint.recorder.watches.step_settings import StepSettings
 from trainprint.recorder.watches.values import is_due
 
 
 class Watches:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, *, has_users_loop: bool) -> None:
         self._facts = facts
+        self.settings = StepSettings() if has_users_loop else None
+        """A built-in workload's follow from its own settings."""
         self.loaders, self.renewal = LoaderWatch(facts), RenewalWatch(facts)
         self.optimizers, self.parameters, self.modes = OptimizerWatch(facts), ParameterWatch(facts), ModeWatch(facts)
 
@@ -40,6 +43,10 @@ class Watches:
     def see_gradients(self, step: int, optimizer: Optimizer, named: Named) -> None:
         self.optimizers.see_gradients(step, optimizer, named)
         self.modes.see_gradients(step, named)
+        if self.settings:
+            self.settings.see_modes(self.modes.in_eval)
+            with unobserved():
+                self.settings.see_optimizer(optimizer)
 
     def optimizer_ends(self, optimizer: Optimizer, models: Collection[Model], is_skipped: bool) -> None:
         with unobserved():
