@@ -62,7 +62,8 @@ def _train_until_judged(execution: Execution, store: Store, data: PreparedData |
         elif execution.settings.script:
             announce("running the script a second time, to see whether it repeats")
         try:
-            with execution.rerun(run_ids[0]) as again:
+            nonfinite = store.run(run_ids[0]).first_nonfinite
+            with execution.rerun(run_ids[0], nonfinite_step=nonfinite.step if nonfinite else None) as again:
                 run_ids.append(_record(again, store, data, "training again"))
         except StoreError as error:
             # Wrong bits need no rerun to be told. Every other verdict does, and so does a new baseline.

@@ -82,6 +82,13 @@ def test_writes_views_loaders_and_conversions_can_be_read(monkeypatch):
     assert torch.nn.Linear(1, 1).double() == "converted"
 
 
+def test_a_backward_pass_knows_the_name_of_its_running_node():
+    names, root = [], torch.ones(1, requires_grad=True).sqrt()
+    root.grad_fn.register_hook(lambda *_: names.append(torch_internals.running_node_name()))
+    root.backward()
+    assert (names, torch_internals.running_node_name()) == (["SqrtBackward0"], None)
+
+
 def test_numpys_generator_digest_follows_its_state_and_nothing_else():
     def digest():
         return generator_digests(torch.device("cpu"))["numpy"]

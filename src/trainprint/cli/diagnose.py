@@ -25,7 +25,7 @@ _AUDIT_EXIT_CODES = {True: 0, False: 1, None: 3}
 
 
 def register(commands: Commands) -> None:
-    explain = add_command(commands, "explain", _explain, "Replay up to the bad step, and name the operator.")
+    explain = add_command(commands, "explain", _explain, "Replay up to the bad step or NaN, and name the operator.")
     explain.add_argument("run", metavar="RUN", help=RUN_HELP)
     explain.add_argument("--against", metavar="RUN", help="the other side (default: the baseline, else another run)")
     explain.add_argument("--output", type=Path, metavar="FOLDER", help="for the reproducer (default: ./explain-RUN)")
@@ -44,7 +44,8 @@ def register(commands: Commands) -> None:
 
 
 def _explain(args: argparse.Namespace) -> int:
-    from trainprint.diagnosis.explain import default_counterpart, explain
+    from trainprint.diagnosis.explain import default_counterpart, explain, is_about_nonfinite
+    from trainprint.diagnosis.nonfinite import explain_nonfinite
     from trainprint.diagnosis.replay import Replayer
     from trainprint.launch.scratch import scratch_folder
     from trainprint.store.references import find_run
@@ -61,7 +62,14 @@ def _explain(args: argparse.Namespace) -> int:
             )
             return 0
         against = find_run(store, args.against) if args.against else default_counterpart(store, run)
-        explanation = explain(replayer, run, against, (args.output or Path(f"explain-{run.run}")).absolute())
+        if is_about_nonfinite(store, run, against, is_named=bool(args.against)):
+            explanation = explain_nonfinite(replayer, run)
+        elif against:
+            explanation = explain(replayer, run, against, (args.output or Path(f"explain-{run.run}")).absolute())
+        else:
+            raise UsageError(
+                f"run {run.run} has no baseline and no other run of its workload. Name one with --against."
+            )
     emit(args, asdict(explanation), partial(_draw_explanation, explanation))
     return 0 if explanation.found else 3
 
@@ -69,7 +77,8 @@ def _explain(args: argparse.Namespace) -> int:
 def _draw_explanation(explanation: "Explanation", console: "Console") -> None:
     operator = explanation.operator
     word = "explained" if explanation.found else "not explained"
-    print_headline(console, word, 0 if explanation.found else 3, f"{explanation.run} against {explanation.against}")
+    subject = " against ".join(filter(None, (explanation.run, explanation.against)))
+    print_headline(console, word, 0 if explanation.found else 3, subject)
     for text in (explanation.reason, *explanation.notes):
         print_paragraph(console, text)
     if operator:

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from trainprint.store.store import Store
 
 _RECORD_FIELDS = {
-    *("run", "name", "node", "status", "error", "fingerprint", "last_step", "nonfinite", "metrics", "epochs", "notes")
+    *("run", "name", "node", "status", "error", "fingerprint", "last_step", "nonfinite", "metrics", "epochs", "notes"),
+    "first_nonfinite",
 }
 
 

@@ -104,6 +104,7 @@ def _draw_run(run: "Run", checks: list["Check"], logs: list[str], console: "Cons
         "started (UTC)": run.started,
         "status": _format_status(run),
         "error": run.error,
+        "non-finite": run.where_nonfinite if run.nonfinite else None,
         "rerun of": run.rerun_of,
         "steps": f"{run.first_step} to {run.last_step}" if run.last_step >= run.first_step else "none",
         "fingerprint": run.fingerprint,

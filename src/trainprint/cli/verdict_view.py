@@ -60,7 +60,7 @@ def draw_check(check: "Check", console: "Console") -> None:
 
 def draw_run(run: "Run", console: "Console") -> None:
     print_headline(console, "recorded" if run.complete else run.status, 0 if run.complete else 3, cell(run.name))
-    for text in filter(None, (run.error, *run.notes)):
+    for text in filter(None, (run.error, run.where_nonfinite if run.nonfinite else None, *run.notes)):
         print_paragraph(console, text)
     print_findings(console, run.reported_findings)
     facts = {"run": run.run, "steps": run.last_step, "fingerprint": run.fingerprint}

@@ -52,6 +52,17 @@ class Event(TypedDict):
     tensors: list[str]
 
 
+class NonfiniteRow(TypedDict):
+    kind: str
+    tensor: str
+    has_nan: bool
+
+
+class NonfiniteStep(TypedDict):
+    step: int
+    rows: list[NonfiniteRow]
+
+
 class Facts(TypedDict, total=False):
     optimizers: int
     trainable: dict[str, Trainable]
@@ -67,3 +78,6 @@ class Facts(TypedDict, total=False):
     """Why each step seems meant to have a batch of its own: `seed`, `loader` or `slice`."""
     sharded_over: list[int]
     """The data-parallel ranks of FSDP2."""
+    watches_nonfinite: bool
+    """The weights were read after every update."""
+    nonfinite: NonfiniteStep

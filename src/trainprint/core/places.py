@@ -99,6 +99,30 @@ class Divergence:
         return ", ".join(parts)
 
 
+@dataclass(frozen=True)
+class FirstNonfinite:
+    """The first tensor whose NaN or infinity went on to the loss or the weights."""
+
+    step: int
+    rank: int
+    kind: str
+    tensor: str
+    is_exact: bool
+    """It is False where the steps before were not measured, so that it may have begun in one of them."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def describe(self, *, with_rank: bool = False) -> str:
+        rank = f" on rank {self.rank}" if with_rank else ""
+        tensor = "the loss" if self.kind == "loss" else f"{self.kind.replace('_', ' ')} '{self.tensor}'"
+        return f"step {self.step}{'' if self.is_exact else ' or before'}{rank}, in {tensor}"
+
+
 class Flip(StrEnum):
     """How clearly a difference of one bit in one element points to hardware. A change of code moves many elements."""
 

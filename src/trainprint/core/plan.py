@@ -51,7 +51,12 @@ class Plan:
     """Ignore the script's own choice of thread count."""
     fault: dict[str, Any] | None = None
     operators: dict[str, Any] | None = None
-    """`step`: digest every operator of that step; `sample`: with some elements; `keep`: save that [rank, position]."""
+    """`step`: digest every operator of that step; `sample`: with some elements; `keep`: save that [rank, position].
+
+    With `nonfinite`, the kind of the first such tensor, the operators are searched for its origin instead.
+    """
+    measured_steps: list[int] | None = None
+    """The first and the last of some steps that keep norms, whatever `check_frequency` is."""
     sketches: dict[str, Any] | None = None
     """`rung`: sketch the training as it is, or in fp64; `noise`: add noise of this relative size, if it is not 0."""
 

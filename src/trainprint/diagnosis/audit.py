@@ -76,8 +76,13 @@ class _Trial:
         return None if self.runs[-1].complete else self.runs[-1].error
 
     @property
+    def nonfinite(self) -> Run | None:
+        return next((run for run in self.runs if run.nonfinite), None)
+
+    @property
     def agrees(self) -> bool:
-        return self.runs[-1].complete and self.disagreement is None
+        """Runs that agree in NaN would agree whatever else they did."""
+        return self.runs[-1].complete and self.disagreement is None and self.nonfinite is None
 
 
 def smallest_cure(cures: Callable[[tuple[str, ...]], bool | None]) -> tuple[str, ...]:
@@ -111,9 +116,12 @@ class Auditor:
         if plain.failure:
             reason = " ".join(filter(None, [f"Run {len(ids)} did not finish: {plain.failure}.", leftovers]))
             return Audit(None, reason, ids, notes=self._notes, findings=plain.runs[0].reported_findings)
-        if any(run.nonfinite for run in plain.runs):
-            self._notes.append("There is NaN or infinity in the loss or the weights.")
-        if plain.disagreement is None:
+        if plain.nonfinite:
+            self._notes.append(plain.nonfinite.where_nonfinite)
+        if plain.disagreement is None and plain.nonfinite:
+            reason = f"{len(ids)} runs agree, but in NaN or infinity, which hides any difference that follows."
+            result = Audit(None, f"{reason} To find its cause: trainprint explain {ids[0]}", ids)
+        elif plain.disagreement is None:
             result = Audit(True, f"{len(ids)} runs in fresh processes agree in every digest.", ids)
         elif leftovers:
             reason = f"The runs disagree. {plain.disagreement.reason} {leftovers} If it is only a cache, audit again."
@@ -138,6 +146,10 @@ class Auditor:
             if trial.failure:
                 self._notes.append(f"With {' and '.join(remedies)} the training fails: {trial.failure}")
                 return None
+            if trial.nonfinite and trial.disagreement is None:
+                where = trial.nonfinite.where_nonfinite
+                self._notes.append(f"With {' and '.join(remedies)} the runs agree in NaN, which is no cure. {where}")
+                return None
             disagreements.extend(filter(None, [trial.disagreement]))
             return trial.agrees
 
@@ -159,7 +171,8 @@ class Auditor:
             moves, divergence = None, None
             if unusable:
                 value, tried = unusable[0]
-                reason = f"With {variant.setting}={value}: {tried.failure or 'the training does not repeat'}."
+                why = "the training turns to NaN" if tried.nonfinite else "the training does not repeat"
+                reason = f"With {variant.setting}={value}: {tried.failure or why}."
             else:
                 comparison = compare_stored(self._scratch, trials[0].runs[0], trial.runs[0])
                 moves, reason, divergence = not comparison.equal, comparison.reason, comparison.divergence

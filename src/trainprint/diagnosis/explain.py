@@ -5,8 +5,8 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainprint.comparison.runs import compare_lined_up
-from trainprint.core.errors import EvidenceError, UsageError
+from trainprint.comparison.runs import compare_lined_up, compare_stored
+from trainprint.core.errors import EvidenceError
 from trainprint.core.places import Divergence
 from trainprint.diagnosis.replay import Replay, Replayer
 from trainprint.diagnosis.suspects import Alignment, Suspect, describe_place
@@ -37,7 +37,8 @@ class Operator:
 class Explanation:
     reason: str
     run: str
-    against: str
+    against: str | None
+    """It is None where one run's NaN is explained."""
     divergence: Divergence | None = None
     found: bool = True
     """False where the replays left the cause open."""
@@ -47,7 +48,7 @@ class Explanation:
     notes: list[str] = field(default_factory=list)
 
 
-def default_counterpart(store: Store, run: Run) -> Run:
+def default_counterpart(store: Store, run: Run) -> Run | None:
     """Return the baseline, or else the newest other run of the workload, preferring one that differs."""
     baseline = Baselines.of(store, run.workload).nearest(run.platform)
     if baseline and baseline.run != run.run:
@@ -59,9 +60,16 @@ def default_counterpart(store: Store, run: Run) -> Run:
             if other.fingerprint != run.fingerprint:
                 return other
             equal = equal or other
-    if equal is None:
-        raise UsageError(f"run {run.run} has no baseline and no other run of its workload. Name one with --against.")
     return equal
+
+
+def is_about_nonfinite(store: Store, run: Run, against: Run | None, *, is_named: bool) -> bool:
+    """Say whether the run's NaN is what needs explaining. Wrong bits on an unchanged platform come first."""
+    if not run.nonfinite or against is None:
+        return run.nonfinite
+    comparison = compare_stored(store, against, run)
+    is_miscomputed = comparison.origin == "computation" and not comparison.changes
+    return comparison.divergence is None or not (is_named or is_miscomputed)
 
 
 def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explanation:

@@ -38,11 +38,29 @@ class Replayer:
     script: list[str] | None = None
     """In place of the stored command."""
 
-    def replay(self, run: Run, step: int, *, sample: bool = False, keep: tuple[int, int, Path] | None = None) -> Replay:
+    def measure(self, run: Run, step: int) -> Run:
+        """Run again up to `step`, and count the non-finite values of every tensor."""
+        settings = self._settings(run, step).model_copy(update={"check_frequency": 1, "every": 1, "kinds": None})
+        announce(f"replaying {run.run} up to step {step}")
+        with replay_execution(run, settings) as execution:
+            again = train_and_store(execution, "replaying", data_from=self.store, into=self.scratch)
+        if not (again.complete or again.nonfinite):
+            raise EvidenceError(f"the replay of {run.run} did not reach step {step}: {again.error}")
+        return again
+
+    def replay(
+        self,
+        run: Run,
+        step: int,
+        *,
+        sample: bool = False,
+        keep: tuple[int, int, Path] | None = None,
+        nonfinite: str | None = None,
+    ) -> Replay:
         """Run again up to `step`. `keep=(rank, position, folder)` saves that operator's tensors in the folder."""
         settings = self._settings(run, step)
         announce(f"replaying {run.run} up to step {step}")
-        traced = {"step": step, "sample": sample, "keep": keep and keep[:2]}
+        traced = {"step": step, "sample": sample, "keep": keep and keep[:2], "nonfinite": nonfinite}
         with replay_execution(run, settings, operators=traced) as execution:
             again = train_and_store(execution, "replaying", data_from=self.store, into=self.scratch)
             files = execution.folder.glob("operators-*.json")

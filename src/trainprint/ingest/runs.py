@@ -15,6 +15,7 @@ from trainprint.core.platform import INSTALLED, UNFINISHED, FieldKind, Platform,
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.findings.evidence import RankEvidence
 from trainprint.findings.examine import examine
+from trainprint.findings.nonfinite import earliest
 from trainprint.ingest.traces import RankResult, write_trace
 from trainprint.metrics.summary import summarize_times
 from trainprint.recorder.shared_paths import LEFT_BY_FIRST_RUN, SharedPaths
@@ -110,6 +111,9 @@ def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: 
         context = replace(context, relaxed_flags=[])
     elif context.relaxed_flags:
         notes.append(f"The training relaxed torch's determinism, with {' and '.join(context.relaxed_flags)}.")
+    is_nonfinite = any(each.nonfinite_weights for each in results) or any(
+        loss is not None and not math.isfinite(loss) for loss in losses
+    )
     unfinished = {UNFINISHED: True} if status != "complete" and INSTALLED in lead.platform else {}
     return replace(
         draft,
@@ -129,8 +133,8 @@ def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: 
         metrics=_metrics(draft, summaries, losses, times[warmup:] or times),
         epochs=lead.epochs,
         context=context,
-        nonfinite=any(each.nonfinite_weights for each in results)
-        or any(loss is not None and not math.isfinite(loss) for loss in losses),
+        nonfinite=is_nonfinite,
+        first_nonfinite=earliest([each.first_nonfinite for each in results]) if is_nonfinite else None,
         notes=notes,
     )
 

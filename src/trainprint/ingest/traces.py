@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainprint.core.places import Rank
+from trainprint.core.places import FirstNonfinite, Rank
 from trainprint.digests.value import DIGEST_BYTES
+from trainprint.findings.nonfinite import NonfiniteSearch
 from trainprint.findings.tally import Tally
 from trainprint.recorder.sink import Summary
 from trainprint.recorder.spool import read_blocks
@@ -47,6 +48,7 @@ class RankResult:
     step_times_ms: "array[float]"
     nonfinite_weights: bool
     tally: Tally
+    first_nonfinite: FirstNonfinite | None
 
 
 def write_trace(store: Store, summary: Summary, spool: Path, run_id: str) -> RankResult:
@@ -93,7 +95,7 @@ class TraceBuilder:
         self._step_times_ms = array("d")
         self._nonfinite_weights = summary.nonfinite_weights
         self._keys: list[list[Any]] = []
-        self._tally = Tally(self._keys)
+        self._tally, self._search = Tally(self._keys), NonfiniteSearch()
         self._key_hashes = bytearray()
         self._final_sizes = {(key, bytes.fromhex(digest)): size for key, digest, *size in summary.final_stats}
         self._fingerprint, self._sized_rows, self._rng_hash = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
@@ -111,7 +113,8 @@ class TraceBuilder:
         rank = Rank(summary.rank, summary.host, fingerprint, self._written, trace, self._rng_hash.hexdigest())
         if self._has_settings:
             rank = replace(rank, step_settings=self._settings_hash.hexdigest())
-        return RankResult(summary, rank, self._losses, self._step_times_ms, self._nonfinite_weights, self._tally)
+        first = self._search.first(summary.rank, summary.facts, summary.first_step, self._losses)
+        return RankResult(summary, rank, self._losses, self._step_times_ms, self._nonfinite_weights, self._tally, first)
 
     def _add(self, block: dict[str, Any]) -> None:
         step = block["step"]
@@ -131,6 +134,11 @@ class TraceBuilder:
             self._sizes[len(self._ids) + row] = size
             self._sized_rows.update(b"%d," % (self._written + len(self._ids) + row))
             self._nonfinite_weights |= bool(size[1]) and self._keys[ids[row]][0] == "weight"
+        if sizes:
+            keys = self._keys
+            self._search.add(
+                step, [(keys[ids[row]][0], keys[ids[row]][1], *size) for row, size in sorted(sizes.items())]
+            )
         self._steps.extend([step] * len(ids))
         self._ids.extend(ids)
         self._digests += digests

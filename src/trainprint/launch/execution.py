@@ -59,6 +59,7 @@ class Execution:
         remedies: Collection[str] = (),
         operators: dict[str, Any] | None = None,
         sketches: dict[str, Any] | None = None,
+        measured_steps: list[int] | None = None,
         variables: Mapping[str, str | None] = {},
         show_output: bool = True,
         multi_node_job: MultiNodeJob | None = None,
@@ -76,6 +77,7 @@ class Execution:
         )
         self._rerun_of, self._remedies, self._operators = rerun_of, remedies, operators
         self._sketches = sketches or ({"rung": "native", "noise": 0.0} if self.settings.calibrate else None)
+        self._measured_steps = measured_steps
         self._variables, self._show_output = variables, show_output
         self.multi_node_job = multi_node_job
         self._nodelist: str | None = None
@@ -107,6 +109,7 @@ class Execution:
                 remedies=self._remedies,
                 operators=self._operators,
                 sketches=self._sketches,
+                measured_steps=self._measured_steps,
             )
             self.plan.save()
             if self.settings.engine.name == "slurm" and self.multi_node_job is None:
@@ -156,10 +159,15 @@ class Execution:
         engine = self.settings.engine.model_copy(update={"nodelist": self._nodelist})
         return self.settings.model_copy(update={"engine": engine})
 
-    def rerun(self, run_id: str, *, show_output: bool = True) -> "Execution":
-        """Return another execution of the same job on the same nodes."""
+    def rerun(self, run_id: str, *, show_output: bool = True, nonfinite_step: int | None = None) -> "Execution":
+        """Return another execution of the same job on the same nodes. It measures all that leads to a NaN."""
+        measured = None if nonfinite_step is None else [nonfinite_step - self.settings.check_frequency, nonfinite_step]
         return Execution(
-            self.settings_as_run, rerun_of=run_id, show_output=show_output, multi_node_job=self.multi_node_job
+            self.settings_as_run,
+            rerun_of=run_id,
+            measured_steps=measured,
+            show_output=show_output,
+            multi_node_job=self.multi_node_job,
         )
 
     def store(self, store: Store) -> Run:

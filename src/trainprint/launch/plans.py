@@ -19,6 +19,7 @@ def make_plan(
     operators: dict[str, Any] | None,
     first_run_started: float | None = None,
     sketches: dict[str, Any] | None = None,
+    measured_steps: list[int] | None = None,
 ) -> Plan:
     imposed = {*remedies, *(_STRICT if settings.determinism == "strict" else ())}
     if settings.workload:
@@ -40,6 +41,7 @@ def make_plan(
         operators=operators,
         first_run_started=first_run_started,
         sketches=sketches,
+        measured_steps=measured_steps,
     )
 
 

@@ -18,6 +18,8 @@ _WORKSPACE_ARGUMENTS = ("workspace", "log_alpha", "reserve", "reserveSpace")
 @dataclass(frozen=True)
 class Roles:
     skipped: bool
+    allocates: bool
+    """It returns memory that holds no defined value."""
     random: bool
     names: tuple[str, ...]
     unread: frozenset[str]
@@ -57,6 +59,7 @@ def roles_of(operator: Any) -> Roles:
     moves_no_bits = operator.is_view or torch.Tag.inplace_view in operator.tags or name.startswith(_ALLOCATORS)
     return Roles(
         skipped=moves_no_bits or operator.namespace in _SKIPPED_NAMESPACES,
+        allocates=name.startswith(("empty", "new_empty")),
         random=random,
         names=tuple(each.name for each in arguments),
         unread=frozenset([*overwritten, *templates, *_WORKSPACE_ARGUMENTS]),

@@ -26,26 +26,24 @@ from trainprint.recorder.reproducer import KeptOperator, sample_of
 
 def trace_operators(recorder: Recorder, hooks: Hooks) -> None:
     """Trace the operators of one step, if the plan asks for that."""
-    if recorder.plan.operators is not None:
-        recorder.listener = tracer = OperatorTracer(recorder, hooks)
+    if (options := recorder.plan.operators) is not None:
+        from trainprint.recorder.nonfinite_operators import NonfiniteTracer
+
+        recorder.listener = tracer = (NonfiniteTracer if options.get("nonfinite") else OperatorTracer)(recorder, hooks)
         # From now on for the first step, since the recorder learns of that only once it is under way.
         tracer.step_begins(recorder.plan.first_step)
 
 
-class OperatorTracer(TorchDispatchMode):
+class StepTracer(TorchDispatchMode):
+    """Sees the operators of the one step that the plan names, and knows where each was called."""
+
     def __init__(self, recorder: Recorder, hooks: Hooks) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         assert recorder.plan.operators is not None
         self._recorder, self._hooks, self._options = recorder, hooks, recorder.plan.operators
         self._pid: int | None = None
         self._entered = ExitStack()
-        self._queue = DigestQueue()
-        self._rows: list[dict[str, Any]] = []
-        self._views: list[tuple[str, str | None]] = []
-        """Those that the forward pass took since the last row, each with its line."""
         self._forward_places: dict[int, tuple[str | None, str | None]] = {}
-        # By id, and weak, since a freed tensor's id passes to another.
-        self._seen_by_optimizer: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
     def step_begins(self, step: int) -> None:
         if step == self._options["step"] and self._pid is None:
@@ -56,12 +54,41 @@ class OperatorTracer(TorchDispatchMode):
         if step == self._options["step"] and self._pid:
             self._pid = 0
             self._entered.close()
-            digests = self._queue.drain()
-            values = (digests[start : start + DIGEST_BYTES].hex() for start in range(0, len(digests), DIGEST_BYTES))
-            for row in self._rows:
-                for tensor in (*row["inputs"], *row["outputs"]):
-                    tensor["digest"] = next(values)
-            Path(self._recorder.plan.folder, f"operators-{self._rank}.json").write_text(json.dumps(self._rows))
+            self._save(Path(self._recorder.plan.folder, f"operators-{self._recorder.summary.rank}.json"))
+
+    def _save(self, path: Path) -> None:
+        raise NotImplementedError
+
+    def _phase(self) -> str:
+        return "backward" if torch_internals.graph_task_id() != -1 else self._hooks.phase
+
+    def _place(self, phase: str) -> tuple[str | None, str | None]:
+        """Return the module and the source line. A backward operator has those of its forward operator."""
+        if phase == "backward":
+            return self._forward_places.get(torch_internals.running_node_number(), (None, None))
+        stack = self._hooks.stack
+        place = (stack[-1] if stack else None, source_line(sys._getframe(2)))
+        self._forward_places.setdefault(torch_internals.newest_node_number(), place)
+        return place
+
+
+class OperatorTracer(StepTracer):
+    def __init__(self, recorder: Recorder, hooks: Hooks) -> None:
+        super().__init__(recorder, hooks)
+        self._queue = DigestQueue()
+        self._rows: list[dict[str, Any]] = []
+        self._views: list[tuple[str, str | None]] = []
+        """Those that the forward pass took since the last row, each with its line."""
+        # By id, and weak, since a freed tensor's id passes to another.
+        self._seen_by_optimizer: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+    def _save(self, path: Path) -> None:
+        digests = self._queue.drain()
+        values = (digests[start : start + DIGEST_BYTES].hex() for start in range(0, len(digests), DIGEST_BYTES))
+        for row in self._rows:
+            for tensor in (*row["inputs"], *row["outputs"]):
+                tensor["digest"] = next(values)
+        path.write_text(json.dumps(self._rows))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -74,9 +101,9 @@ class OperatorTracer(TorchDispatchMode):
                     settings = ", ".join(f"{name}={value}" for name, value in roles.settings(args, kwargs).items())
                     self._views.append((f"{func}({settings})", source))
             return result
-        phase = "backward" if torch_internals.graph_task_id() != -1 else self._hooks.phase
+        phase = self._phase()
         module, source = self._place(phase)
-        inputs = list(_tensors(roles.read(args, kwargs)))
+        inputs = list(tensors_among(roles.read(args, kwargs)))
         if phase == "optimizer":
             # Its operators read what the one before has just written, and that was digested as an output.
             inputs = [tensor for tensor in inputs if id(tensor) not in self._seen_by_optimizer]
@@ -90,7 +117,7 @@ class OperatorTracer(TorchDispatchMode):
             "views": self._views,
         }
         self._views = []
-        row["shapes"] = [list(describe(tensor)[1]) for tensor in _tensors([*args, *kwargs.values()])]
+        row["shapes"] = [list(describe(tensor)[1]) for tensor in tensors_among([*args, *kwargs.values()])]
         row["inputs"] = self._digest(inputs)
         if roles.random:
             row["generator"] = self._generator_state(args, kwargs)
@@ -98,7 +125,7 @@ class OperatorTracer(TorchDispatchMode):
 
         result = func(*args, **kwargs)
 
-        outputs = list(_tensors(roles.written(args, kwargs, result)))
+        outputs = list(tensors_among(roles.written(args, kwargs, result)))
         row["outputs"] = self._digest(outputs, sample=bool(self._options.get("sample")))
         if phase == "optimizer":
             self._seen_by_optimizer.update({id(tensor): tensor for tensor in outputs})
@@ -128,22 +155,13 @@ class OperatorTracer(TorchDispatchMode):
     def _generator_state(self, args: Any, kwargs: dict[str, Any]) -> str:
         if generator := next((item for item in (*args, *kwargs.values()) if isinstance(item, torch.Generator)), None):
             return str(hash(tuple(generator.get_state().tolist())))
-        device = kwargs.get("device") or next((tensor.device for tensor in _tensors(args)), torch.device("cpu"))
+        device = kwargs.get("device") or next((tensor.device for tensor in tensors_among(args)), torch.device("cpu"))
         return " ".join(state for name, state in generator_digests(device).items() if name.startswith("torch"))
 
-    def _place(self, phase: str) -> tuple[str | None, str | None]:
-        """Return the module and the source line. A backward operator has those of its forward operator."""
-        if phase == "backward":
-            return self._forward_places.get(torch_internals.running_node_number(), (None, None))
-        stack = self._hooks.stack
-        place = (stack[-1] if stack else None, source_line(sys._getframe(2)))
-        self._forward_places.setdefault(torch_internals.newest_node_number(), place)
-        return place
 
-
-def _tensors(values: Any) -> Iterator[torch.Tensor]:
+def tensors_among(values: Any) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
         elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+            yield from tensors_among(value)

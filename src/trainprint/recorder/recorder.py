@@ -66,7 +66,7 @@ class Recorder:
         """Those whose state is recorded at the end of the step."""
         self.summary = Summary(first_step=plan.first_step, last_step=plan.first_step - 1, planned_steps=plan.last_step)
         self.flags = FlagWatch()
-        self.watches = Watches(self.summary.facts, has_users_loop=platform.has_users_loop)
+        self.watches = Watches(self.summary.facts, plan, has_users_loop=platform.has_users_loop)
         self.listener: StepListener | None = None
         self.observer: Observer | None = None
         self.spent_ns = 0
@@ -121,6 +121,8 @@ class Recorder:
         if self._fault:
             self._fault.offer(self.block.step, kind, [(name, tensor)])
         self.block.add(kind, name, tensor)
+        if kind == "input" and self.watches.nonfinite and self.block is self._step:
+            self.watches.nonfinite.see_input(name, tensor)
         self.spent_ns += perf_counter_ns() - began
 
     def use_model(self, model: Model) -> None:
@@ -194,7 +196,7 @@ class Recorder:
         self.observe(self.watches.backward_ends, self.step, self._in_play)
 
     def after_update(self, optimizer: Optimizer, *, is_skipped: bool = False) -> None:
-        self.observe(self.watches.optimizer_ends, optimizer, self._in_play, is_skipped)
+        self.observe(self.watches.optimizer_ends, self.step, optimizer, self._in_play, is_skipped)
 
     def add_gradients(self, optimizer: Optimizer) -> None:
         began = perf_counter_ns()
@@ -259,7 +261,6 @@ class Recorder:
         if self.observer:
             self.observer.step_ends(block.step)
         self.flags.end_step()
-        self.watches.renewal.step_ends()
         if len(self.flags.relaxed) > len(self.summary.context.get("relaxed_flags", ())):
             self.summary.context["relaxed_flags"] = sorted(self.flags.relaxed)
             self.save_summary()
@@ -267,6 +268,7 @@ class Recorder:
             "loss": self._step_loss(is_named=loss is not None),
             "time_ms": max(0, began - self._clock - self.spent_ns) / 1e6 if time_ms is None else time_ms,
         }
+        self.watches.step_ends(block.step, line["loss"])
         if "rng" in block.kinds:
             line["rng"] = generator_digests(self._device)
         if self.watches.settings and (changes := self.watches.settings.take_changes()):
@@ -344,6 +346,8 @@ class Recorder:
         plan = self.plan
         recorded = always or step % plan.every == 0 or step == plan.last_step
         with_stats = step == plan.last_step or (step % plan.check_frequency == 0 and not always)
+        if plan.measured_steps:
+            with_stats |= plan.measured_steps[0] <= step <= plan.measured_steps[1]
         return Block(step, self._keys, kinds=frozenset(plan.kinds if recorded else ()), with_stats=with_stats)
 
     def _add_many(self, block: Block, kind: str, named: Named) -> None:

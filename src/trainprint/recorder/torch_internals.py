@@ -46,6 +46,11 @@ def running_node_number() -> int:
     return -1 if node is None else int(node._sequence_nr())
 
 
+def running_node_name() -> str | None:
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else str(node.name())
+
+
 def break_graph() -> None:
     torch._dynamo.graph_break()
 

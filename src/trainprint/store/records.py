@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import pyarrow as pa
 from trainprint.core.context import Context
 from trainprint.core.diff_result import Diff
 from trainprint.core.findings import Finding, not_ignored
-from trainprint.core.places import Device, Divergence, Rank, ReplicaSplit
+from trainprint.core.places import Device, Divergence, FirstNonfinite, Rank, ReplicaSplit
 from trainprint.core.platform import Changes, Platform
 from trainprint.core.verdict import Next, Recurrence, Verdict
 from trainprint.core.workload_spec import WorkloadSpec
@@ -141,6 +142,7 @@ class Run(Record):
     """It is None for a run of the first release."""
     findings: list[Finding] | None = None
     """It is None for a run that an earlier release stored, which was never examined."""
+    first_nonfinite: FirstNonfinite | None = None
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "run": pa.string(),
@@ -165,6 +167,7 @@ class Run(Record):
         **dict.fromkeys(("metrics", "epochs", "notes", "settings"), JSON),
         "replica_split": Json(ReplicaSplit.from_json),
         "context": Json(Context.from_json),
+        "first_nonfinite": Json(FirstNonfinite.from_json),
         "findings": Json(Finding.list_from_json),
     }
 
@@ -202,6 +205,15 @@ class Run(Record):
     def reported_findings(self) -> list[Finding]:
         """The findings, without those that the run's own `check.ignore` silences."""
         return not_ignored(self.findings, (self.settings or {}).get("check", {}).get("ignore", ()))
+
+    @property
+    def where_nonfinite(self) -> str:
+        """A sentence on a run that holds NaN or infinity."""
+        if place := self.first_nonfinite:
+            return f"The first NaN or infinity is at {place.describe(with_rank=self.workload.ranks > 1)}."
+        losses = enumerate(self.losses, self.first_step)
+        step = next((step for step, loss in losses if loss is not None and not math.isfinite(loss)), None)
+        return f"There is NaN or infinity in {'the weights' if step is None else f'the loss, first at step {step}'}."
 
     def rank(self, number: int) -> Rank:
         return next(rank for rank in self.ranks if rank.rank == number)

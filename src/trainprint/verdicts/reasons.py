@@ -1,6 +1,5 @@
 """Puts a decision into words. Nodes with the same evidence get the same words, so that a table can list them once."""
 
-import math
 from typing import Any, assert_never
 
 from trainprint.core.errors import DamagedFileError, LostBaselineError
@@ -61,7 +60,7 @@ def reason(decision: Decision, case: Case) -> str:
         case Rule.UNMET:
             return _unmet(case)
         case Rule.NONFINITE:
-            return _nonfinite(run)
+            return _nonfinite(case)
         case Rule.DRIFT | Rule.ALLOWED_DRIFT:
             return _drift(decision, case)
         case Rule.RUNS_DISAGREE:
@@ -232,11 +231,10 @@ def _unmet(case: Case) -> str:
     return f"The run has findings, and check.findings=fail: {codes}. check.ignore=[CODE] accepts one that is meant."
 
 
-def _nonfinite(run: Run) -> str:
-    losses = enumerate(run.losses, run.first_step)
-    step = next((step for step, loss in losses if loss is not None and not math.isfinite(loss)), None)
-    where = "the weights" if step is None else f"the loss, first at step {step}"
-    return f"There is NaN or infinity in {where}. Look at the learning rate, the precision and the data."
+def _nonfinite(case: Case) -> str:
+    """A rerun that agrees has measured every tensor around that step, so it knows best where the NaN began."""
+    run = next((each for each in reversed(case.attempt.runs) if each.first_nonfinite), case.subject.run)
+    return f"{run.where_nonfinite} 'trainprint explain' names the operator that made it."
 
 
 def _no_second_node(case: Case) -> str:

@@ -50,6 +50,9 @@ class OptimizerWatch:
     def see_optimizer(self, optimizer: Optimizer) -> None:
         self._built.add(optimizer)
 
+    def parameters_of(self, optimizer: Optimizer) -> Named:
+        return self._watched[optimizer].named if optimizer in self._watched else []
+
     def backward_begins(self) -> None:
         for watched in self._watched.values():
             if watched.uncleared:

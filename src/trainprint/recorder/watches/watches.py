@@ -5,11 +5,13 @@ from collections.abc import Collection
 from torch.optim import Optimizer
 
 from trainprint.core.facts import Facts
+from trainprint.core.plan import Plan
 from trainprint.digests.logical_bytes import unobserved
 from trainprint.recorder import torch_internals
 from trainprint.recorder.names import Model, Named
 from trainprint.recorder.watches.loaders import LoaderWatch
 from trainprint.recorder.watches.modes import ModeWatch
+from trainprint.recorder.watches.nonfinite import NonfiniteWatch
 from trainprint.recorder.watches.optimizers import OptimizerWatch
 from trainprint.recorder.watches.parameters import ParameterWatch
 from trainprint.recorder.watches.renewal import RenewalWatch
@@ -18,10 +20,13 @@ from trainprint.recorder.watches.values import is_due
 
 
 class Watches:
-    def __init__(self, facts: Facts, *, has_users_loop: bool) -> None:
+    def __init__(self, facts: Facts, plan: Plan, *, has_users_loop: bool) -> None:
         self._facts = facts
         self.settings = StepSettings() if has_users_loop else None
         """A built-in workload's follow from its own settings."""
+        # A built-in workload is timed, and its rerun finds the first NaN at no cost to a sound run.
+        is_watched = has_users_loop and plan.every == 1 and "weight" in plan.kinds
+        self.nonfinite = NonfiniteWatch(facts) if is_watched else None
         self.loaders, self.renewal = LoaderWatch(facts), RenewalWatch(facts)
         self.optimizers, self.parameters, self.modes = OptimizerWatch(facts), ParameterWatch(facts), ModeWatch(facts)
 
@@ -33,6 +38,8 @@ class Watches:
             self.optimizers.backward_begins()
             if due:
                 self.parameters.backward_begins(step, models)
+            if self.nonfinite:
+                self.nonfinite.backward_begins(step, models)
 
     def backward_ends(self, step: int, models: Collection[Model]) -> None:
         if is_due(self.loaders.backward_passes):
@@ -48,9 +55,17 @@ class Watches:
             with unobserved():
                 self.settings.see_optimizer(optimizer)
 
-    def optimizer_ends(self, optimizer: Optimizer, models: Collection[Model], is_skipped: bool) -> None:
+    def optimizer_ends(self, step: int, optimizer: Optimizer, models: Collection[Model], is_skipped: bool) -> None:
         with unobserved():
             self.optimizers.optimizer_ends(optimizer, models, is_skipped=is_skipped)
+            if self.nonfinite:
+                self.nonfinite.optimizer_ends(step, self.optimizers.parameters_of(optimizer))
+
+    def step_ends(self, step: int, loss: float | None) -> None:
+        self.renewal.step_ends()
+        if self.nonfinite:
+            with unobserved():
+                self.nonfinite.step_ends(step, loss)
 
     def close(self) -> None:
         self.loaders.close()

@@ -1,0 +1,111 @@
+"""`explain` on one run: the operator that made the first NaN or infinity, and what was special in its input."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from trainprint.core.text import counted
+from trainprint.diagnosis.explain import Explanation, Operator
+from trainprint.diagnosis.replay import Replayer
+from trainprint.diagnosis.suspects import Row, describe_place
+from trainprint.store.records import Run
+
+# For each operator, the position of the input that must not be zero. The last of its tensors is -1.
+_ZERO_AT = {
+    **dict.fromkeys(("div", "addcdiv", "remainder", "fmod", "floor_divide", "xlogy"), -1),
+    **dict.fromkeys(("reciprocal", "rsqrt", "log", "log2", "log10", "pow", "logit", "lgamma", "digamma"), 0),
+}
+_LOWEST = {
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "pow", "logit"), 0),
+    **dict.fromkeys(("log1p", "acos", "asin", "atanh", "erfinv"), -1),
+    "acosh": 1,
+}
+_HIGHEST = dict.fromkeys(("acos", "asin", "atanh", "erfinv", "logit"), 1)
+# The square of a value beyond this power of its dtype's limit overflows.
+_LARGE = 0.5
+
+
+def explain_nonfinite(replayer: Replayer, run: Run) -> Explanation:
+    result = Explanation("", run.run, None, found=False)
+    place = run.first_nonfinite
+    if place is None or not place.is_exact:
+        place = replayer.measure(run, place.step if place else _step_with_nonfinite(run)).first_nonfinite
+    if place is None:
+        reason = "The replay stayed finite in every step. The NaN or infinity came after the last, or does not repeat."
+        return replace(result, reason=reason)
+    first = f"The first NaN or infinity is at {place.describe(with_rank=run.workload.ranks > 1)}."
+    if place.step < run.first_step:
+        cause = next((each for each in run.findings or () if each.code == "uninitialised"), None)
+        why = f"{cause.reason} {cause.advice}" if cause else "Look at the initialisation, or at the checkpoint."
+        return replace(result, found=True, reason=f"{first} It is there before the first step. {why}")
+    replay = replayer.replay(run, place.step, nonfinite=place.kind)
+    if replay.differs_at:
+        result = replace(result, notes=[f"The replay does not repeat the run, from {replay.differs_at.describe()}."])
+    # Other ranks only receive the NaN, from a collective.
+    rows = [row for rank in (place.rank, *replay.operators) for row in replay.operators.get(rank, ())]
+    if not rows or not replay.run.nonfinite:
+        why = "No operator made one in the replay, so it does not repeat, or arose in memory or outside torch."
+        return replace(result, reason=f"{first} {why}")
+    row = min(rows, key=lambda row: row["how"] == "read")
+    output = row["output"]
+    operator = Operator(
+        row["operator"], row["phase"], row["module"], row["source"], row["shapes"], output["shape"], output["dtype"]
+    )
+    return replace(
+        result, found=True, reason=f"{first} {_origin(row)}", operator=None if row["how"] == "read" else operator
+    )
+
+
+def _step_with_nonfinite(run: Run) -> int:
+    losses = enumerate(run.losses, run.first_step)
+    return next((step for step, loss in losses if loss is not None and not math.isfinite(loss)), run.last_step)
+
+
+def _origin(row: Row) -> str:
+    place = describe_place(row)
+    if row["how"] == "allocated":
+        return f"{place} reserved memory that is read before it is written. Deterministic mode fills that with NaN."
+    if row["how"] == "read":
+        return f"No operator of that step made it: {place} is the first to read it. Look at the data, or at NumPy code."
+    if row["how"] == "constant":
+        return f"{place} puts in an infinity on purpose, as for a mask, and it reaches the loss or the weights."
+    made = "NaN" if row["output"]["nans"] else "infinity"
+    if row["node"]:
+        place = place.replace("the backward pass", f"the backward pass ({row['node']})", 1)
+    if any(values["infinities"] for values in row["inputs"]):
+        return f"{place} makes {made} from an infinity in its input, as where a mask hides a whole row."
+    return f"{place} makes {made} from finite inputs: {_what_was_special(row)}."
+
+
+def _what_was_special(row: Row) -> str:
+    name = row["operator"].split(".")[1].removeprefix("_foreach_").rstrip("_")
+    inputs: list[dict[str, Any]] = row["inputs"]
+    output = row["output"]
+    if any(0 in shape for shape in row["shapes"]):
+        return "its input is empty"
+    if not inputs:
+        return "it has no floating-point input"
+    # A foreach operator has a list in each position.
+    is_list = "_foreach_" in row["operator"]
+    operands = inputs if is_list else inputs[:1]
+    low, high = min(each["min"] for each in operands), max(each["max"] for each in operands)
+    if output["nans"] and low < _LOWEST.get(name, -math.inf):
+        return f"its input has a {'negative value' if _LOWEST[name] == 0 else 'value out of range'}, {low:.8g}"
+    if output["nans"] and high > _HIGHEST.get(name, math.inf):
+        return f"its input has a value out of range, {high:.8g}"
+    if name in _ZERO_AT and (zeros := sum(each["zeros"] for each in (inputs if is_list else [inputs[_ZERO_AT[name]]]))):
+        return f"its {'divisor' if _ZERO_AT[name] else 'input'} has {counted(zeros, 'zero')}"
+    largest = max(max(-each["min"], each["max"]) for each in inputs)
+    if name in _HIGHEST and largest == 1:
+        return "its input reaches 1, where the result is infinite"
+    if name == "div" and row["arguments"].get("other") in ("0", "0.0"):
+        return "its divisor is zero"
+    if output["infinities"] or largest > output["limit"] ** _LARGE:
+        dtype, limit = output["dtype"], output["limit"]
+        return f"the result overflows {dtype}, which ends at {limit:.3g}, from inputs of up to {largest:.3g}"
+    if name.startswith("nll_loss"):
+        return "it divides by zero, as when every label is ignore_index"
+    if name in ("std", "var", "std_mean", "var_mean"):
+        return "it has too few elements for a variance"
+    zeros = sum(each["zeros"] for each in inputs)
+    return f"its inputs have {counted(zeros, 'zero')}, and values up to {largest:.3g}"
