@@ -4,7 +4,7 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,22 +18,28 @@ from benchmarks.ratios import ratio, spread
 from trainprint.core.plan import Plan
 from trainprint.core.platform import Platform
 from trainprint.core.workload_spec import WorkloadSpec
+from trainprint.findings.nonfinite import NonfiniteSearch
 from trainprint.findings.tally import Tally
 from trainprint.ingest import runs
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.platform import PlatformReader
 from trainprint.recorder.recorder import Recorder
 from trainprint.recorder.spool import Spool
+from trainprint.recorder.watches.watches import Watches
 from trainprint.store.records import Run, new_id
 from trainprint.store.store import Store
 
 ROUNDS = 7
+WATCHING = ("see_input", "backward_begins", "backward_ends", "see_gradients", "optimizer_ends", "step_ends")
 
 
-def record(folder: str, layers: int, steps: int) -> None:
-    """Record a training whose epochs repeat, so that the search for their period has all its work to do."""
-    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
-    optimizer, batches = torch.optim.Adam(model.parameters(), fused=True), torch.randn(50, 2, 4)
+def record(folder: str, layers: int, steps: int, width: int = 4) -> float:
+    """Record a training, and return the milliseconds that recording took of each step.
+
+    Its epochs repeat, so that the search for their period has all its work to do.
+    """
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+    optimizer, batches = torch.optim.Adam(model.parameters(), fused=True), torch.randn(50, 2, width)
     recorder = Recorder(Plan(folder), Spool(folder), PlatformReader())
     (hooks := Hooks(recorder, after_step=lambda: None)).install()
     for step in range(steps):
@@ -42,6 +48,26 @@ def record(folder: str, layers: int, steps: int) -> None:
         optimizer.zero_grad()
     hooks.remove()
     recorder.close("complete")
+    return float(recorder.summary.metrics["fingerprint_time_mean_ms"])
+
+
+def watching(layers: int, width: int, steps: int = 200) -> tuple[float, float]:
+    """Return the milliseconds of each step that the watches take, and that all of recording does."""
+    spent = []
+
+    def timed(method: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            began = time.perf_counter()
+            method(*args)
+            spent.append(time.perf_counter() - began)
+
+        return call
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as patches:
+        for name in WATCHING:
+            patches.enter_context(mock.patch.object(Watches, name, timed(getattr(Watches, name))))
+        whole = record(folder, layers, steps, width)
+    return 1000 * sum(spent) / steps, whole
 
 
 def store(folder: str) -> Run:
@@ -52,9 +78,10 @@ def store(folder: str) -> Run:
 
 @contextmanager
 def around_findings(measure: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    add, examine = Tally.add, runs.examine
+    add, search, examine = Tally.add, NonfiniteSearch.add, runs.examine
     with (
         mock.patch.object(Tally, "add", lambda *args: measure(lambda: add(*args))),
+        mock.patch.object(NonfiniteSearch, "add", lambda *args: measure(lambda: search(*args))),
         mock.patch.object(runs, "examine", lambda *args: measure(lambda: examine(*args))),
     ):
         yield
@@ -109,6 +136,13 @@ def main() -> None:
             f"{steps:,} steps, {rows:,} rows: {spread(ours).median * 1000:.1f} ms, "
             f"{ratio([100 * each for each in ours], rest)}% of storing; "
             f"{own_peak / 1e6:.2f} MB, {own_peak / whole_peak:.1%} of its peak",
+            flush=True,
+        )
+    for layers, width in ((50, 4), (8, 1024)):
+        ours, whole = zip(*(watching(layers, width) for _ in range(3)), strict=True)
+        print(
+            f"watching {layers} layers of width {width:,}: {spread(ours).median:.2f} ms a step, "
+            f"{ratio([100 * each for each in ours], whole)}% of recording",
             flush=True,
         )
 

@@ -148,7 +148,7 @@ def test_ctrl_c_that_the_loop_catches_is_still_incomplete_and_the_handlers_come_
 
 def test_a_run_that_the_store_cannot_take_is_kept_for_import(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(StoreError, match="cannot write to the store") as failure, one_step(cli.store) as recording:
+    with pytest.raises(StoreError, match="The run is kept in") as failure, one_step(cli.store) as recording:
         (cli.store / "rng").symlink_to(tmp_path / "away" / "rng")
     (cli.store / "rng").unlink()
     archive = re.search(r"trainprint import (\S+)", str(failure.value))[1]

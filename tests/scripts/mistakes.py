@@ -265,6 +265,30 @@ def loss_scaling_that_skips_steps():
         optimizer.zero_grad()
 
 
+@sound
+def schedule_that_ends_at_zero():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, 58, power=3)
+    train(model, fresh(60), optimizer, after=lambda _: schedule.step())
+
+
+@sound
+def rate_reduced_on_a_plateau():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
+    train(model, fresh(60), optimizer, after=lambda _: schedule.step(1.0))
+
+
+@sound
+def lists_of_layers_that_are_registered_or_optimized():
+    model = network()
+    model.aliases, model.extra = [model.body], [nn.Linear(2, 2)]
+    optimizer = torch.optim.SGD([*model.parameters(), *model.extra[0].parameters()], lr=0.1)
+    train(model, optimizer=optimizer, forward=lambda batch: model.extra[0](model(batch)))
+
+
 class Noise(Dataset):
     def __init__(self):
         self.generator = np.random.default_rng(3)
@@ -343,6 +367,13 @@ def step_never_called():
         model(batch).sum().backward()
 
 
+@mistake("not_in_optimizer", 1, "scales[last]")
+def parameter_in_a_plain_dict():
+    model = network()
+    model.scales = {"last": nn.Parameter(torch.ones(2))}
+    train(model, forward=lambda batch: model(batch) * model.scales["last"])
+
+
 @mistake("no_gradient", 1, "body.weight", "body.bias")
 def detached():
     model = network()
@@ -382,6 +413,14 @@ def updates_lost_in_bfloat16():
 def rate_far_too_small():
     model = network()
     train(model, optimizer=torch.optim.SGD(model.parameters(), lr=1e-12))
+
+
+@mistake("never_updated", 7)
+def schedule_shorter_than_the_run():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, 6)
+    train(model, fresh(20), optimizer, after=lambda _: schedule.step())
 
 
 @mistake("gradients_not_cleared", 2, "body.weight", "body.bias", "head.weight", "head.bias")

@@ -107,6 +107,8 @@ REPEATS = Circumstances(known_to_repeat=True)
         ([WRONG], {}, Circumstances(majority_gives_reference=True), "corrupt"),
         ([WRONG], {}, Circumstances(majority_gives_reference=True, has_known_change=True), "drift"),
         ([WRONG], {}, Circumstances(device_failed=True), "corrupt"),
+        ([WRONG], {}, Circumstances(operator_miscomputes=True), "corrupt"),
+        ([WRONG], {}, Circumstances(operator_miscomputes=True, flags_held=False), "drift"),
         ([WRONG, EQUAL], TWICE, REPEATS, "corrupt"),
         ([WRONG, WRONG], TWICE, REPEATS, "corrupt"),
         ([WRONG, WRONG], TWICE, replace(REPEATS, looks_like_a_race=True), "nondeterministic"),

@@ -5,11 +5,11 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from trainprint.attach.sites import Sites
 from trainprint.core.plan import JOB_VARIABLE, Plan
 from trainprint.recorder import determinism
 from trainprint.recorder.sources import Sources
@@ -21,18 +21,32 @@ def attach() -> None:
     sources.start(script_arguments=sys.orig_argv[1:])
     atexit.register(sources.stop)
 
+    experiment = plan.experiment or {}
+    sites = Sites(plan.folder, experiment["varied_sites"]) if "varied_sites" in experiment else None
+
+    def seed_numpy() -> None:
+        determinism.seed_numpy(plan)
+        if sites:
+            sites.control_numpy_generators()
+
     def watch_torch() -> None:
         from trainprint.attach.script import ScriptRecording
 
         determinism.configure_torch(plan)
         ScriptRecording(plan, sources).install()
+        if sites:
+            sites.control_torch()
+        if "num_workers" in experiment:
+            from trainprint.attach.data_workers import impose_data_workers
+
+            impose_data_workers(plan.folder, experiment["num_workers"])
 
     # Each generator is seeded before the script can reach it, so that a seed of the script's own wins.
     determinism.seed_python(plan)
-    waiting: dict[str, Callable[[], None]] = {
-        "torch": watch_torch,
-        "numpy.random": partial(determinism.seed_numpy, plan),
-    }
+    waiting: dict[str, Callable[[], None]] = {"torch": watch_torch, "numpy.random": seed_numpy}
+    if sites:
+        sites.control_python()
+        waiting["numpy"] = sites.control_numpy_arrays
     for name in [name for name in waiting if name in sys.modules]:
         waiting.pop(name)()
     sys.meta_path.insert(0, _AfterImport(waiting))

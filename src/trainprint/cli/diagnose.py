@@ -39,7 +39,11 @@ def register(commands: Commands) -> None:
     add_job_arguments(audit, sweeps=False)
     audit.add_argument("--runs", type=whole_number, default=5, help="how many runs must agree (default: 5)")
     audit.add_argument(
-        "--vary", action="append", default=[], metavar="KEY=A,B", help="a setting or VARIABLE: does it move the bits?"
+        "--vary",
+        action="append",
+        default=[],
+        metavar="KEY=A,B",
+        help="a setting, a VARIABLE or num_workers: does it move the bits?",
     )
 
 
@@ -115,6 +119,13 @@ def _variants(args: argparse.Namespace, vary: str) -> list["Variant"]:
     if re.fullmatch(r"[A-Z][A-Z0-9_]*", key):
         settings = read_jobs(args, _AUDIT_DEFAULTS)[0][1]
         return [Variant(key, value, settings, {key: value}) for value in values]
+    if key == "num_workers":
+        settings = read_jobs(args, _AUDIT_DEFAULTS)[0][1]
+        if not settings.script:
+            raise UsageError("--vary num_workers needs a script: the built-in workloads have no data workers")
+        if not all(value.isascii() and value.isdigit() for value in values):
+            raise UsageError(f"--vary {vary} needs whole numbers, as in num_workers=0,2")
+        return [Variant(key, value, settings, num_workers=int(value)) for value in values]
     others = [word for word in args.overrides if key_of_override(word) != key]
     each_args = [argparse.Namespace(**vars(args) | {"overrides": [*others, f"{key}={value}"]}) for value in values]
     return [
@@ -128,6 +139,8 @@ def _draw_audit(audit: "Audit", console: "Console") -> None:
     print_headline(console, word, _AUDIT_EXIT_CODES[audit.reproducible])
     for text in (audit.reason, *audit.notes):
         print_paragraph(console, text)
+    for cause in audit.causes:
+        print_paragraph(console, f"{cause.source}: {cause.reason}" if cause.source else cause.reason)
     print_findings(console, audit.findings)
     if audit.lines:
         console.print("\nAdd, before anything else runs:")
@@ -138,6 +151,6 @@ def _draw_audit(audit: "Audit", console: "Console") -> None:
         rows = [(f"{v.setting}={v.value}", v.against, moves[v.moves_bits], v.reason) for v in audit.variations]
         console.print()
         print_table(console, ["setting", "against", "moves the bits", ""], rows)
-    if audit.divergence and audit.divergence.kind != "input":
+    if audit.divergence and audit.divergence.kind != "input" and not audit.causes:
         console.print()
         print_line(console, f"To look for the operator: trainprint explain {audit.runs[-1]} --against {audit.runs[0]}")

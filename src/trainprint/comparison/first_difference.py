@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainprint.comparison.alignment import StepPair
+from trainprint.comparison.batches import how_batches_differ
 from trainprint.comparison.step_settings import setting_that_explains
 from trainprint.comparison.trace import Trace
 from trainprint.core.places import MIN_ELEMENTS_FOR_A_FLIP, Divergence, Flip
@@ -102,6 +103,8 @@ def _cause_outside_arithmetic(
     generator_words = f"weights agree, but the generator state does not ({generators})"
     if divergence.kind == "input" and left and right:
         words = "the labels differ" if name == "target" else "the batch differs before the model sees it"
+        if relation := how_batches_differ(expected, actual, divergence):
+            words = f"{words}: {relation}"
         return "data", f"{words}; {generator_words}" if generators else words
     # A setting moves many elements, so it must not excuse a single flipped bit.
     if flip is not Flip.CLEAR and (setting := setting_that_explains(expected, actual, divergence)):

@@ -52,6 +52,14 @@ class Event(TypedDict):
     tensors: list[str]
 
 
+class CollapsedRate(TypedDict):
+    """From `step` on, every learning rate has stayed at or below `rate`."""
+
+    step: int
+    rate: float
+    peak: float
+
+
 class NonfiniteRow(TypedDict):
     kind: str
     tensor: str
@@ -67,6 +75,9 @@ class Facts(TypedDict, total=False):
     optimizers: int
     trainable: dict[str, Trainable]
     unheld: dict[str, Unheld]
+    unregistered: Event
+    """Parameters in a model's plain lists and dicts, which get gradients and stand still."""
+    collapsed_rate: CollapsedRate
     carried: Event
     in_eval: Event
     uninitialised: dict[str, str | None]

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from trainprint.core.experiment import Experiment
+
 KINDS = ("input", "activation", "loss", "local_gradient", "gradient", "weight", "buffer", "optimizer", "rng")
 # Set for every process of a job to the job's folder. It also marks them, so that none is left behind.
 JOB_VARIABLE = "TRAINPRINT_JOB"
@@ -53,12 +55,14 @@ class Plan:
     operators: dict[str, Any] | None = None
     """`step`: digest every operator of that step; `sample`: with some elements; `keep`: save that [rank, position].
 
-    With `nonfinite`, the kind of the first such tensor, the operators are searched for its origin instead.
+    With `nonfinite`, the kind of the first such tensor, the operators are searched for its origin instead. With
+    `from_start`, so are those before the step.
     """
     measured_steps: list[int] | None = None
     """The first and the last of some steps that keep norms, whatever `check_frequency` is."""
     sketches: dict[str, Any] | None = None
     """`rung`: sketch the training as it is, or in fp64; `noise`: add noise of this relative size, if it is not 0."""
+    experiment: Experiment | None = None
 
     first_run_started: float | None = None
     """In a repeat of a job, when its first run began, in seconds since the epoch."""

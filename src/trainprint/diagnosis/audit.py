@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainprint.comparison.runs import Comparison, compare_stored
+from trainprint.core.experiment import LOADER, Experiment
 from trainprint.core.findings import Finding
 from trainprint.core.places import Divergence
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
+from trainprint.diagnosis.hidden_inputs import Cause, HiddenInputs, HiddenInputSearch
 from trainprint.launch.execution import Execution
 from trainprint.launch.replays import train_and_store
 from trainprint.store.records import Run
@@ -37,6 +39,7 @@ class Variant:
     value: str
     settings: Settings
     variables: Mapping[str, str] = field(default_factory=dict)
+    num_workers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,15 @@ class Audit:
     variations: list[Variation] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class _Trial:
     runs: list[Run]
     disagreement: Comparison | None = None
+    has_loader: bool = False
+    """A number of data workers was imposed, and a DataLoader used it."""
 
     @property
     def failure(self) -> str | None:
@@ -107,6 +113,9 @@ class Auditor:
     def __init__(self, settings: Settings, store: Store, scratch: Store, runs: int) -> None:
         self._settings, self._store, self._scratch, self._runs = settings, store, scratch, runs
         self._notes: list[str] = []
+        self._cure: tuple[str, ...] = ()
+        self._experiment: Experiment = {}
+        """It seeds the script's own generators in every further trial, once they are known to lack a seed."""
 
     def audit(self, varied: Sequence[Sequence[Variant]]) -> Audit:
         plain = self._trial(self._settings, (), self._runs, self._store)
@@ -118,25 +127,50 @@ class Auditor:
             return Audit(None, reason, ids, notes=self._notes, findings=plain.runs[0].reported_findings)
         if plain.nonfinite:
             self._notes.append(plain.nonfinite.where_nonfinite)
-        if plain.disagreement is None and plain.nonfinite:
-            reason = f"{len(ids)} runs agree, but in NaN or infinity, which hides any difference that follows."
-            result = Audit(None, f"{reason} To find its cause: trainprint explain {ids[0]}", ids)
-        elif plain.disagreement is None:
-            result = Audit(True, f"{len(ids)} runs in fresh processes agree in every digest.", ids)
-        elif leftovers:
-            reason = f"The runs disagree. {plain.disagreement.reason} {leftovers} If it is only a cache, audit again."
-            result = Audit(False, reason, ids, plain.disagreement.divergence)
-        else:
-            remedies, outcome = self._find_remedies()
-            lines = [line.format(seed=self._settings.seed) for name in remedies for line in REMEDIES[name]]
-            reason = f"The runs disagree. {plain.disagreement.reason} {outcome}"
-            result = Audit(False, reason, ids, plain.disagreement.divergence, list(remedies), lines)
+        hidden = HiddenInputs()
+        if self._settings.script and not (leftovers and plain.disagreement):
+            hidden = HiddenInputSearch(self._settings, self._store, self._scratch).search(is_finite=not plain.nonfinite)
+        result = self._conclude(plain, hidden, leftovers)
         if varied and not (result.reproducible or result.remedies):
             self._notes.append("Nothing was varied: that needs a training that repeats.")
             varied = []
-        variations = [each for variants in varied for each in self._vary(variants, result.remedies)]
-        notes = list(dict.fromkeys(self._notes))
-        return replace(result, variations=variations, notes=notes, findings=plain.runs[0].reported_findings)
+        variations = [each for variants in varied for each in self._vary(variants, self._cure)]
+        notes = list(dict.fromkeys([*self._notes, *hidden.notes]))
+        findings = {each.code: each for each in (*hidden.findings, *plain.runs[0].reported_findings)}
+        return replace(result, variations=variations, notes=notes, findings=[*findings.values()], causes=hidden.causes)
+
+    def _conclude(self, plain: _Trial, hidden: HiddenInputs, leftovers: str | None) -> Audit:
+        ids, difference = [run.run for run in plain.runs], plain.disagreement
+        agree = f"{len(ids)} runs in fresh processes agree in every digest"
+        if difference is None:
+            if hidden.has("uninitialised_memory"):
+                return Audit(False, f"{agree}, but by chance: the training reads memory that was never written.", ids)
+            if plain.nonfinite:
+                reason = f"{len(ids)} runs agree, but in NaN or infinity, which hides any difference that follows."
+                return Audit(None, f"{reason} To find its cause: trainprint explain {ids[0]}", ids)
+            if hidden.has("unseeded_generator") and self._settings.determinism != "strict":
+                return Audit(False, f"{agree}, but by chance: the training draws from an unseeded generator.", ids)
+            elsewhere = " On another file system they may not." if hidden.has("unsorted_listing") else ""
+            return Audit(True, f"{agree}.{elsewhere}", ids)
+        result = Audit(False, f"The runs disagree. {difference.reason}", ids, difference.divergence)
+        if leftovers:
+            return replace(result, reason=f"{result.reason} {leftovers} If it is only a cache, audit again.")
+        if hidden.has("uninitialised_memory"):
+            outcome = "The training reads memory that was never written. Mend that, and audit again."
+            return replace(result, reason=f"{result.reason} {outcome}")
+        if hidden.has("unseeded_generator"):
+            self._experiment = {"varied_sites": []}
+            if self._trial(self._settings, (), self._runs + _CONFIRMING_RUNS, self._scratch).agrees:
+                outcome = f"With a seed for each generator that lacks one, {self._confirmed}."
+                return replace(result, reason=f"{result.reason} {outcome}", remedies=["seed"])
+            self._notes.append("The generators that lack a seed were given one while the remedies were tried.")
+        self._cure, outcome = self._find_remedies()
+        lines = [line.format(seed=self._settings.seed) for name in self._cure for line in REMEDIES[name]]
+        return replace(result, reason=f"{result.reason} {outcome}", remedies=list(self._cure), lines=lines)
+
+    @property
+    def _confirmed(self) -> str:
+        return f"{self._runs} runs agree, and {_CONFIRMING_RUNS} more confirm it"
 
     def _find_remedies(self) -> tuple[tuple[str, ...], str]:
         disagreements: list[Comparison] = []
@@ -154,15 +188,12 @@ class Auditor:
             return trial.agrees
 
         if found := smallest_cure(cures):
-            return (
-                found,
-                f"With {' and '.join(found)}, {self._runs} runs agree, and {_CONFIRMING_RUNS} more confirm it.",
-            )
+            return found, f"With {' and '.join(found)}, {self._confirmed}."
         remains = f" With all that can be used: {disagreements[-1].reason}" if disagreements else ""
         return (), f"No remedy helps, alone or together.{remains}"
 
     def _vary(self, variants: Sequence[Variant], remedies: Sequence[str]) -> list[Variation]:
-        trials = [self._trial(each.settings, remedies, 2, self._scratch, each.variables) for each in variants]
+        trials = [self._trial(each.settings, remedies, 2, self._scratch, each) for each in variants]
         variations = []
         for variant, trial in zip(variants[1:], trials[1:], strict=True):
             unusable = [
@@ -173,6 +204,8 @@ class Auditor:
                 value, tried = unusable[0]
                 why = "the training turns to NaN" if tried.nonfinite else "the training does not repeat"
                 reason = f"With {variant.setting}={value}: {tried.failure or why}."
+            elif variant.num_workers is not None and not trial.has_loader:
+                reason = "The script went through no DataLoader of torch, so nothing was varied."
             else:
                 comparison = compare_stored(self._scratch, trials[0].runs[0], trial.runs[0])
                 moves, reason, divergence = not comparison.equal, comparison.reason, comparison.divergence
@@ -180,22 +213,31 @@ class Auditor:
         return variations
 
     def _trial(
-        self, settings: Settings, remedies: Sequence[str], count: int, store: Store, variables: Mapping[str, str] = {}
+        self, settings: Settings, remedies: Sequence[str], count: int, store: Store, variant: Variant | None = None
     ) -> _Trial:
         """Run the job up to `count` times, stopping at the first run that fails or disagrees with the first."""
         runs: list[Run] = []
+        variables, experiment, has_loader = variant.variables if variant else {}, self._experiment, False
+        if variant and variant.num_workers is not None:
+            experiment = experiment | {"num_workers": variant.num_workers}
         while len(runs) < count:
             label = f"run {len(runs) + 1} of up to {count}" + (f" with {' and '.join(remedies)}" if remedies else "")
             announce(label)
             is_first = store is self._store and not runs
             first_run = runs[0].run if runs else None
             with Execution(
-                settings, first_run=first_run, remedies=remedies, variables=variables, show_output=is_first
+                settings,
+                first_run=first_run,
+                remedies=remedies,
+                experiment=experiment,
+                variables=variables,
+                show_output=is_first,
             ) as execution:
                 runs.append(train_and_store(execution, label, data_from=self._store, into=store))
+                has_loader = LOADER in execution.sites
             if not runs[-1].complete:
                 break
             comparison = compare_stored(store, runs[0], runs[-1])
             if not comparison.equal:
                 return _Trial(runs, comparison)
-        return _Trial(runs)
+        return _Trial(runs, has_loader=has_loader)

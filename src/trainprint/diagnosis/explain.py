@@ -5,13 +5,14 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trainprint.comparison.operators import Alignment, Suspect, describe_place, is_same_computation, unequal_conditions
 from trainprint.comparison.runs import compare_lined_up, compare_stored
-from trainprint.core.errors import EvidenceError
+from trainprint.core.errors import EvidenceError, StoreError
 from trainprint.core.places import Divergence
 from trainprint.diagnosis.replay import Replay, Replayer
-from trainprint.diagnosis.suspects import Alignment, Suspect, describe_place
 from trainprint.diagnosis.ulps import Distance, distance
 from trainprint.store.baselines import Baselines
+from trainprint.store.operators import add_traced_step, read_traced_step
 from trainprint.store.records import Run
 from trainprint.store.store import Store
 from trainprint.store.traces import StoredTrace
@@ -83,7 +84,7 @@ def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explana
     is_outside_steps = step < run.first_step or other_step < against.first_step
     if comparison.origin in _OUTSIDE_OPERATORS or is_outside_steps or run.fingerprint == against.fingerprint:
         return replace(result, reason=f"No operator is at fault. {comparison.reason}")
-    saved = replayer.saved_step(against, other_step)
+    saved = read_traced_step(replayer.store, against.run, other_step)
     expected = None if saved else replayer.replay(against, other_step)
     reference = (expected.operators if expected else saved or {}).get(rank, [])
     for _ in range(_TRIES if not run.workload.is_strict else 1):
@@ -108,6 +109,10 @@ def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explana
     if "arguments" not in suspect.expected:
         equal = "equal input tensors"
         notes.append("An earlier release saved the other side's step without its scalars and flags.")
+    if conditions := unequal_conditions(suspect):
+        notes.append(f"The two sides differ in what chooses its kernel, and so its rounding: {', '.join(conditions)}.")
+    elif saved and not (actual.differs_at or comparison.changes) and is_same_computation(suspect):
+        notes.append(_keep_as_evidence(replayer.store, run, step, actual))
     reason = f"{describe_place(suspect.actual)} has {equal} and an output that differs"
     script = output / "reproduce.py"
     return replace(
@@ -115,6 +120,17 @@ def explain(replayer: Replayer, run: Run, against: Run, output: Path) -> Explana
         reason=f"{reason}{_format_size(operator.difference)}.",
         operator=operator,
         reproducer=str(script) if script.exists() else None,
+    )
+
+
+def _keep_as_evidence(store: Store, run: Run, step: int, replay: Replay) -> str:
+    """Store the run's side of the step beside the good one, where a verdict finds both."""
+    try:
+        add_traced_step(store, run.run, step, replay.operators)
+    except StoreError as error:
+        return f"The traced step could not be stored as evidence: {error}"
+    return (
+        f"It is the same computation on the same platform. For a verdict that weighs this: trainprint check {run.run}"
     )
 
 

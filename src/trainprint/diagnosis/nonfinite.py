@@ -4,10 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from trainprint.comparison.operators import Row, describe_place
+from trainprint.core.places import FirstNonfinite
 from trainprint.core.text import counted
 from trainprint.diagnosis.explain import Explanation, Operator
-from trainprint.diagnosis.replay import Replayer
-from trainprint.diagnosis.suspects import Row, describe_place
+from trainprint.diagnosis.replay import Replay, Replayer
 from trainprint.store.records import Run
 
 # For each operator, the position of the input that must not be zero. The last of its tensors is -1.
@@ -27,10 +28,7 @@ _LARGE = 0.5
 
 def explain_nonfinite(replayer: Replayer, run: Run) -> Explanation:
     result = Explanation("", run.run, None, found=False)
-    place = run.first_nonfinite
-    if place is None or not place.is_exact:
-        place = replayer.measure(run, place.step if place else _step_with_nonfinite(run)).first_nonfinite
-    if place is None:
+    if (place := _exact_place(replayer, run)) is None:
         reason = "The replay stayed finite in every step. The NaN or infinity came after the last, or does not repeat."
         return replace(result, reason=reason)
     first = f"The first NaN or infinity is at {place.describe(with_rank=run.workload.ranks > 1)}."
@@ -41,12 +39,9 @@ def explain_nonfinite(replayer: Replayer, run: Run) -> Explanation:
     replay = replayer.replay(run, place.step, nonfinite=place.kind)
     if replay.differs_at:
         result = replace(result, notes=[f"The replay does not repeat the run, from {replay.differs_at.describe()}."])
-    # Other ranks only receive the NaN, from a collective.
-    rows = [row for rank in (place.rank, *replay.operators) for row in replay.operators.get(rank, ())]
-    if not rows or not replay.run.nonfinite:
+    if (row := _first_origin(replay, place)) is None:
         why = "No operator made one in the replay, so it does not repeat, or arose in memory or outside torch."
         return replace(result, reason=f"{first} {why}")
-    row = min(rows, key=lambda row: row["how"] == "read")
     output = row["output"]
     operator = Operator(
         row["operator"], row["phase"], row["module"], row["source"], row["shapes"], output["shape"], output["dtype"]
@@ -54,6 +49,35 @@ def explain_nonfinite(replayer: Replayer, run: Run) -> Explanation:
     return replace(
         result, found=True, reason=f"{first} {_origin(row)}", operator=None if row["how"] == "read" else operator
     )
+
+
+def unwritten_memory(replayer: Replayer, run: Run) -> tuple[str | None, str] | None:
+    """Return the line and a sentence, if the run's NaN is that with which deterministic mode fills new memory."""
+    place = _exact_place(replayer, run)
+    if place is None:
+        return None
+    is_initial = place.step < run.first_step
+    step, kind = (run.first_step, "loss") if is_initial else (place.step, place.kind)
+    replay = replayer.replay(run, step, nonfinite=kind, from_start=True)
+    row = _first_origin(replay, place)
+    if row is None or row["how"] != "allocated":
+        return None
+    if is_initial:
+        return row["source"], f"'{place.tensor}' is never initialised, so it holds what the memory held. Fill it."
+    return row["source"], "A tensor is read before all of it is written. Use torch.zeros, or fill it."
+
+
+def _exact_place(replayer: Replayer, run: Run) -> FirstNonfinite | None:
+    place = run.first_nonfinite
+    if place and place.is_exact:
+        return place
+    return replayer.measure(run, place.step if place else _step_with_nonfinite(run)).first_nonfinite
+
+
+def _first_origin(replay: Replay, place: FirstNonfinite) -> Row | None:
+    # Other ranks only receive the NaN, from a collective.
+    rows = [row for rank in (place.rank, *replay.operators) for row in replay.operators.get(rank, ())]
+    return min(rows, key=lambda row: row["how"] == "read", default=None) if replay.run.nonfinite else None
 
 
 def _step_with_nonfinite(run: Run) -> int:

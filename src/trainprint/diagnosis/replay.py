@@ -6,20 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from trainprint.comparison.runs import compare_runs
 from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.core.places import Divergence
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
 from trainprint.launch.replays import replay_execution, replay_settings, train_and_store, why_not_replayable
-from trainprint.store import parquet
+from trainprint.store.operators import Operators, add_traced_step
 from trainprint.store.records import Run
 from trainprint.store.store import Store
 from trainprint.store.traces import StoredTrace
-
-Operators = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -56,11 +52,18 @@ class Replayer:
         sample: bool = False,
         keep: tuple[int, int, Path] | None = None,
         nonfinite: str | None = None,
+        from_start: bool = False,
     ) -> Replay:
         """Run again up to `step`. `keep=(rank, position, folder)` saves that operator's tensors in the folder."""
         settings = self._settings(run, step)
         announce(f"replaying {run.run} up to step {step}")
-        traced = {"step": step, "sample": sample, "keep": keep and keep[:2], "nonfinite": nonfinite}
+        traced = {
+            "step": step,
+            "sample": sample,
+            "keep": keep and keep[:2],
+            "nonfinite": nonfinite,
+            "from_start": from_start,
+        }
         with replay_execution(run, settings, operators=traced) as execution:
             again = train_and_store(execution, "replaying", data_from=self.store, into=self.scratch)
             files = execution.folder.glob("operators-*.json")
@@ -82,21 +85,7 @@ class Replayer:
                 f"the replay differs from run {run.run} at {replay.differs_at.describe()}, so it cannot stand "
                 "for that run. Trace the step on the machine and software that made it."
             )
-        rows = [
-            {"rank": rank, "operator": row["operator"], "details": json.dumps(row)}
-            for rank, operators in sorted(replay.operators.items())
-            for row in operators
-        ]
-        self.store.files.create(_step_path(run, step), parquet.encode(pa.Table.from_pylist(rows)))
-        return self.store.full_path(_step_path(run, step))
-
-    def saved_step(self, run: Run, step: int) -> dict[int, Operators] | None:
-        if not self.store.files.exists(_step_path(run, step)):
-            return None
-        operators: dict[int, Operators] = {}
-        for row in self.store.read_table(_step_path(run, step)).to_pylist():
-            operators.setdefault(row["rank"], []).append(json.loads(row["details"]))
-        return operators
+        return add_traced_step(self.store, run.run, step, replay.operators)
 
     def _settings(self, run: Run, step: int) -> Settings:
         if run.settings is None and not self.script:
@@ -124,7 +113,3 @@ class Replayer:
 def _as_script(run: Run) -> dict[str, Any]:
     recorded = {name: run.workload[name] for name in ("check_frequency", "every", "kinds", "first_step")}
     return {"workload": None, "name": run.name, "node": run.node, "determinism": "off", "threads": None, **recorded}
-
-
-def _step_path(run: Run, step: int) -> str:
-    return f"operators/{run.run}/step-{step}.parquet"

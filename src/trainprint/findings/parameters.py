@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from trainprint.core.facts import Trainable
+from trainprint.core.facts import CollapsedRate, Trainable
 from trainprint.core.findings import Finding
 from trainprint.findings.evidence import RankEvidence, listed
 from trainprint.store.records import Run
@@ -15,6 +15,8 @@ _MIN_SIGHTINGS_BESIDE_AN_IDLE_OPTIMIZER = 10
 _MIN_STEPS_OF_ZERO_GRADIENT = 4
 # In fp32, an update that is this large beside its weight cannot be lost to rounding.
 _VISIBLE_UPDATE = 1e-6
+# A schedule that ends at zero is close to it for its last few steps.
+_MIN_COLLAPSED_STEPS, _MIN_COLLAPSED_SHARE = 10, 0.2
 
 
 def parameter_findings(run: Run, ranks: Sequence[RankEvidence]) -> Iterator[Finding]:
@@ -26,10 +28,19 @@ def parameter_findings(run: Run, ranks: Sequence[RankEvidence]) -> Iterator[Find
         stale = [name for name in unreached if name.startswith("param.")]
         unreached = [name for name in unreached if name not in stale]
         yield _not_in_optimizer(parameters, unheld, has_stale=bool(stale))
+    if unregistered := next((rank.facts["unregistered"] for rank in ranks if "unregistered" in rank.facts), None):
+        names = unregistered["tensors"]
+        reason = (
+            f"Gradients reach {listed(names)}, which the model keeps in a plain list or dict, and no update follows."
+        )
+        advice = "parameters() does not look into those. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList."
+        yield Finding("not_in_optimizer", unregistered["step"], names, reason, advice)
     if unreached:
         yield _no_gradient(run, parameters, unreached)
     if unmoved := parameters.unmoved():
         yield _never_updated(run, parameters, unmoved)
+    elif collapsed := ranks[0].facts.get("collapsed_rate") if ranks else None:
+        yield from _collapsed_rate(run, collapsed, list(parameters.trainable))
 
 
 class _Parameters:
@@ -115,8 +126,8 @@ def _not_in_optimizer(parameters: _Parameters, names: list[str], *, has_stale: b
 
 def _no_gradient(run: Run, parameters: _Parameters, names: list[str]) -> Finding:
     advice = (
-        "Look for detach(), .data or no_grad() on the way to the loss, or a layer that is never called. If they are "
-        "meant to be frozen, call requires_grad_(False) on them."
+        "Look for detach(), .data or no_grad() on the way to the loss, a reentrant checkpoint whose inputs need no "
+        "gradient, or a layer that is never called. If they are meant to be frozen, call requires_grad_(False) on them."
     )
     reason = f"An optimizer holds {listed(names)}, which no gradient ever reached."
     if all(parameters.trainable[name].get("lost_all_gradients") for name in names):
@@ -134,3 +145,16 @@ def _never_updated(run: Run, parameters: _Parameters, names: list[str]) -> Findi
         advice = "The updates are lost to rounding in 16 bits. Keep the weights in float32, and use autocast."
     reason = f"Not one bit of {listed(names)} ever moved, in spite of gradients and a learning rate above zero."
     return Finding("never_updated", run.first_step, names, reason, advice)
+
+
+def _collapsed_rate(run: Run, collapsed: CollapsedRate, names: list[str]) -> Iterator[Finding]:
+    steps, all_steps = (run.last_step - step + 1 for step in (collapsed["step"], run.first_step))
+    if steps >= max(_MIN_COLLAPSED_STEPS, _MIN_COLLAPSED_SHARE * all_steps):
+        reason = (
+            f"The learning rate fell from {collapsed['peak']:.3g} to {collapsed['rate']:.3g}, so the last {steps:,} of "
+            f"{all_steps:,} steps hardly updated the weights."
+        )
+        advice = (
+            "Look for a schedule that counts epochs and is stepped for each batch, or that is shorter than the run."
+        )
+        yield Finding("never_updated", collapsed["step"], names, reason, advice)

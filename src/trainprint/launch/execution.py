@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from trainprint.core.errors import UsageError
+from trainprint.core.experiment import SITES_FILE, Experiment
 from trainprint.core.job_dir import NODELIST, JobDir
 from trainprint.core.overwritten import put_back
 from trainprint.core.platform import Platform
@@ -30,6 +31,7 @@ from trainprint.launch.processes import Ending
 from trainprint.launch.ranks import Launcher, Ranks
 from trainprint.launch.scratch import removed_afterwards
 from trainprint.recorder.hashing import hash_paths
+from trainprint.recorder.shared_paths import SharedPaths
 from trainprint.recorder.spool import SPOOL_SUFFIX, newest_step, read_summaries
 from trainprint.store.records import Run, new_id, time_of
 from trainprint.store.store import Store
@@ -60,6 +62,7 @@ class Execution:
         operators: dict[str, Any] | None = None,
         sketches: dict[str, Any] | None = None,
         measured_steps: list[int] | None = None,
+        experiment: Experiment | None = None,
         variables: Mapping[str, str | None] = {},
         show_output: bool = True,
         multi_node_job: MultiNodeJob | None = None,
@@ -77,7 +80,7 @@ class Execution:
         )
         self._rerun_of, self._remedies, self._operators = rerun_of, remedies, operators
         self._sketches = sketches or ({"rung": "native", "noise": 0.0} if self.settings.calibrate else None)
-        self._measured_steps = measured_steps
+        self._measured_steps, self._experiment = measured_steps, experiment
         self._variables, self._show_output = variables, show_output
         self.multi_node_job = multi_node_job
         self._nodelist: str | None = None
@@ -110,6 +113,7 @@ class Execution:
                 operators=self._operators,
                 sketches=self._sketches,
                 measured_steps=self._measured_steps,
+                experiment=self._experiment,
             )
             self.plan.save()
             if self.settings.engine.name == "slurm" and self.multi_node_job is None:
@@ -150,6 +154,11 @@ class Execution:
     def has_unstored_steps(self) -> bool:
         """The training has ended or was interrupted, and what it recorded was not yet offered to a store."""
         return self._ending is not None and not self._is_offered and bool(read_summaries(self.folder))
+
+    @property
+    def sites(self) -> list[str]:
+        """Those that the script reported in an experiment."""
+        return SharedPaths(self.folder, SITES_FILE).read()
 
     @property
     def settings_as_run(self) -> Settings:

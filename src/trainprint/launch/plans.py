@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from trainprint.core.experiment import Experiment
 from trainprint.core.plan import KINDS, Plan
 from trainprint.core.settings import Settings
 
@@ -20,6 +21,7 @@ def make_plan(
     first_run_started: float | None = None,
     sketches: dict[str, Any] | None = None,
     measured_steps: list[int] | None = None,
+    experiment: Experiment | None = None,
 ) -> Plan:
     imposed = {*remedies, *(_STRICT if settings.determinism == "strict" else ())}
     if settings.workload:
@@ -42,6 +44,7 @@ def make_plan(
         first_run_started=first_run_started,
         sketches=sketches,
         measured_steps=measured_steps,
+        experiment=experiment,
     )
 
 

@@ -36,6 +36,12 @@ class NonfiniteTracer(StepTracer):
         self._latest: Origin | None = None
         self._latest_scalar: Origin | None = None
 
+    def step_begins(self, step: int) -> None:
+        """Trace from the start if asked, since memory may be reserved long before the step that reads it."""
+        super().step_begins(self._options["step"] if self._options.get("from_start") else step)
+        if step == self._options["step"]:
+            self._of_loss = self._of_update = self._latest_scalar = None
+
     def _save(self, path: Path) -> None:
         is_in_loss = self._options["nonfinite"] in ("input", "activation", "loss")
         origin = (self._of_loss or self._latest_scalar if is_in_loss else None) or self._of_update or self._latest

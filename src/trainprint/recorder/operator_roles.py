@@ -13,6 +13,8 @@ _OVERWRITERS = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 # Workspaces, of which an operator fills only a part.
 _WORKSPACE_OUTPUTS = {"mkldnn_rnn_layer": {3}, "_ctc_loss": {1}, "_cudnn_rnn": {3, 4}, "cudnn_batch_norm": {3}}
 _WORKSPACE_ARGUMENTS = ("workspace", "log_alpha", "reserve", "reserveSpace")
+# These say where a result is kept, and a replay may get another device.
+_PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,9 @@ class Roles:
     defaults: dict[str, Any]
 
     def settings(self, args: Any, kwargs: dict[str, Any]) -> dict[str, str]:
-        """Return the scalars, flags and sizes as text. The device is left out, since a replay may get another."""
+        """Return the scalars, flags and sizes as text, and say which of the optional tensors are given."""
         named = self.defaults | self._named(args, kwargs)
-        return {name: repr(value) for name, value in named.items() if name != "device" and _is_setting(value)}
+        return {name: _as_text(value) for name, value in named.items() if name not in _PLACEMENT}
 
     def read(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         return [value for name, value in self._named(args, kwargs).items() if name not in self.unread]
@@ -69,7 +71,9 @@ def roles_of(operator: Any) -> Roles:
     )
 
 
-def _is_setting(value: Any) -> bool:
+def _as_text(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return all(map(_is_setting, value))
-    return isinstance(value, bool | int | float | complex | str | torch.dtype)
+        return f"[{', '.join(map(_as_text, value))}]"
+    if value is None or isinstance(value, bool | int | float | complex | str | torch.dtype | torch.memory_format):
+        return repr(value)
+    return "a tensor" if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"

@@ -12,13 +12,14 @@ from weakref import WeakValueDictionary
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainprint.digests.queue import DigestQueue
+from trainprint.digests.queue import PLAIN_TYPES, DigestQueue
 from trainprint.digests.tensors import UnreadableTensorError, describe
 from trainprint.digests.value import DIGEST_BYTES
 from trainprint.recorder import torch_internals
 from trainprint.recorder.call_sites import source_line
 from trainprint.recorder.generators import generator_digests
 from trainprint.recorder.hooks import Hooks
+from trainprint.recorder.kernel_choice import kernel_conditions
 from trainprint.recorder.operator_roles import roles_of
 from trainprint.recorder.recorder import Recorder
 from trainprint.recorder.reproducer import KeptOperator, sample_of
@@ -98,12 +99,14 @@ class OperatorTracer(StepTracer):
             if torch_internals.graph_task_id() == -1 and torch.is_grad_enabled():
                 source = self._place("forward")[1]
                 if func.is_view and self._pid == os.getpid() and func is not torch.ops.aten.detach.default:
-                    settings = ", ".join(f"{name}={value}" for name, value in roles.settings(args, kwargs).items())
+                    named = roles.settings(args, kwargs).items()
+                    settings = ", ".join(f"{name}={value}" for name, value in named if name != "self")
                     self._views.append((f"{func}({settings})", source))
             return result
         phase = self._phase()
         module, source = self._place(phase)
         inputs = list(tensors_among(roles.read(args, kwargs)))
+        conditions = kernel_conditions(inputs)
         if phase == "optimizer":
             # Its operators read what the one before has just written, and that was digested as an output.
             inputs = [tensor for tensor in inputs if id(tensor) not in self._seen_by_optimizer]
@@ -114,11 +117,14 @@ class OperatorTracer(StepTracer):
             "source": source,
             "generator": None,
             "arguments": roles.settings(args, kwargs),
+            "conditions": conditions,
             "views": self._views,
+            "host": self._recorder.summary.host,
         }
         self._views = []
         row["shapes"] = [list(describe(tensor)[1]) for tensor in tensors_among([*args, *kwargs.values()])]
         row["inputs"] = self._digest(inputs)
+        row["is_fully_read"] = len(row["inputs"]) == len(inputs) and all(type(each) in PLAIN_TYPES for each in inputs)
         if roles.random:
             row["generator"] = self._generator_state(args, kwargs)
         kept = KeptOperator(func, args, kwargs) if self._is_kept() else None

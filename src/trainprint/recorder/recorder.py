@@ -121,8 +121,8 @@ class Recorder:
         if self._fault:
             self._fault.offer(self.block.step, kind, [(name, tensor)])
         self.block.add(kind, name, tensor)
-        if kind == "input" and self.watches.nonfinite and self.block is self._step:
-            self.watches.nonfinite.see_input(name, tensor)
+        if kind == "input" and self.block is self._step:
+            self.watches.see_input(name, tensor)
         self.spent_ns += perf_counter_ns() - began
 
     def use_model(self, model: Model) -> None:
@@ -268,10 +268,10 @@ class Recorder:
             "loss": self._step_loss(is_named=loss is not None),
             "time_ms": max(0, began - self._clock - self.spent_ns) / 1e6 if time_ms is None else time_ms,
         }
-        self.watches.step_ends(block.step, line["loss"])
+        self.watches.step_ends(block.step, line["loss"], self._in_play)
         if "rng" in block.kinds:
             line["rng"] = generator_digests(self._device)
-        if self.watches.settings and (changes := self.watches.settings.take_changes()):
+        if changes := self.watches.take_settings():
             line["settings"] = changes
         self._write(block, line, moved)
         self.summary.last_step = block.step

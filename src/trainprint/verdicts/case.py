@@ -15,6 +15,7 @@ from trainprint.store.records import Run
 from trainprint.verdicts.blame import BlamedSplit, blame_split
 from trainprint.verdicts.causes import Causes, likely_causes
 from trainprint.verdicts.group import Attempt, Group
+from trainprint.verdicts.replays import miscomputed_operator
 from trainprint.verdicts.rules import Blame, Circumstances, Evidence, Observed
 from trainprint.verdicts.suites import users_outcomes
 from trainprint.verdicts.vote import Reference, Relation, Trust
@@ -113,6 +114,14 @@ class Case:
             return None
         return self.group.diff_of(reference, self.attempt.run)
 
+    @cached_property
+    def replayed_fault(self) -> str | None:
+        """A sentence on the operator that a replay has shown to compute wrongly."""
+        comparison, reference = self.subject.comparison, self.reference_run
+        if not (comparison and comparison.divergence and reference) or comparison.changes:
+            return None
+        return miscomputed_operator(self.group.store, reference, self.subject.run, comparison.divergence)
+
     @property
     def findings(self) -> list[Finding]:
         return not_ignored(self.subject.run.findings, self.group.policy.check.ignore)
@@ -145,6 +154,7 @@ class Case:
             known_to_repeat=is_same_platform and is_baseline and group.baseline_is_known_to_repeat,
             majority_gives_reference=is_same_platform and majority is not None,
             device_failed=group.built_in_fails_on(self.subject.run),
+            operator_miscomputes=self.replayed_fault is not None,
         )
 
     def _looks_like_a_race(self) -> bool:

@@ -47,7 +47,8 @@ def reason(decision: Decision, case: Case) -> str:
         case Rule.IS_BASELINE:
             return "This run is the baseline, so nothing was compared."
         case Rule.CORRUPT:
-            return f"{difference} {_recurrence(decision, case)}"
+            replayed = case.replayed_fault if run.is_users_code else None
+            return " ".join(filter(None, [difference, replayed, _recurrence(decision, case)]))
         case Rule.CORRUPT_REPLICA | Rule.REPLICAS_DRIFT | Rule.REPLICAS_DIFFER | Rule.EITHER_REPLICA:
             return _replicas(decision, case)
         case Rule.SLOW:

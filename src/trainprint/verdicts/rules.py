@@ -107,6 +107,8 @@ class Circumstances:
     """So did a majority of three or more like nodes."""
     device_failed: bool = False
     """A built-in workload has an open fault on the same device."""
+    operator_miscomputes: bool = False
+    """In a replay, an operator that is given the same as on the good side has another output."""
 
 
 @dataclass(frozen=True)
@@ -232,6 +234,8 @@ def points_to_hardware(evidence: Evidence) -> bool:
     if known.has_known_change or known.flags_held is False:
         return False
     if known.flip is Flip.LOWEST_BIT or known.majority_gives_reference or known.device_failed:
+        return True
+    if known.operator_miscomputes:
         return True
     is_expected_to_repeat = known.known_to_repeat and known.flags_held is True and not known.carries_state
     return evidence.runs_compute_differently and is_expected_to_repeat and not known.looks_like_a_race

@@ -37,7 +37,7 @@ class NonfiniteWatch:
         if "nonfinite" in self._facts:
             return
         weights = [weight for _, each in named if (weight := readable(each)) is not None]
-        if weights and not math.isfinite(torch.nn.utils.get_total_norm(weights)):
+        if not _look_finite(weights):
             gradients = [(name, each.grad) for name, each in reversed(named) if each.grad is not None]
             if spoilt := _nonfinite("weight", named):
                 self._note(step, _nonfinite("input", self._inputs) + _nonfinite("gradient", gradients) + spoilt)
@@ -50,6 +50,13 @@ class NonfiniteWatch:
     def _note(self, step: int, rows: list[NonfiniteRow]) -> None:
         if rows:
             self._facts.setdefault("nonfinite", {"step": step, "rows": rows})
+
+
+def _look_finite(tensors: list[torch.Tensor]) -> bool:
+    """A sum is the quickest pass over memory on a CPU. On an accelerator, the norm takes many tensors in one launch."""
+    if all(tensor.is_cpu for tensor in tensors):
+        return all(math.isfinite(tensor.sum().item()) for tensor in tensors)
+    return math.isfinite(torch.nn.utils.get_total_norm(tensors))
 
 
 def _nonfinite(kind: str, named: Named) -> list[NonfiniteRow]:

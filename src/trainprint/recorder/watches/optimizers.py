@@ -4,7 +4,6 @@ import math
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +13,7 @@ from trainprint.core.facts import Facts, Trainable
 from trainprint.recorder import torch_internals
 from trainprint.recorder.names import Model, Named
 from trainprint.recorder.stats import read_stats, tensor_stats
-from trainprint.recorder.watches.values import is_due, readable
+from trainprint.recorder.watches.values import is_due, number_or, readable
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MEASURED_STEP = 2
@@ -52,6 +51,10 @@ class OptimizerWatch:
 
     def parameters_of(self, optimizer: Optimizer) -> Named:
         return self._watched[optimizer].named if optimizer in self._watched else []
+
+    def held_ids(self) -> set[int]:
+        stepped = {id(each) for watched in self._watched.values() for _, each in watched.named}
+        return stepped | {id(each) for optimizer in self._built for each in _parameters(optimizer)}
 
     def backward_begins(self) -> None:
         for watched in self._watched.values():
@@ -101,9 +104,9 @@ class OptimizerWatch:
         watched.groups += [_Group() for _ in optimizer.param_groups[len(watched.groups) :]]
         measured = []
         for group, settings in zip(watched.groups, optimizer.param_groups, strict=False):
-            previous, group.rate = group.rate, _number(settings.get("lr"), 1.0)
+            previous, group.rate = group.rate, number_or(settings.get("lr"), 1.0)
             # During a warm-up, an update may rightly be too small to move a bit.
-            is_settled = previous is not None and _number(settings.get("initial_lr"), 0) / 2 <= group.rate <= previous
+            is_settled = previous is not None and number_or(settings.get("initial_lr"), 0) / 2 <= group.rate <= previous
             if is_settled and group.rate > 0 and not is_skipped:
                 group.rated_steps += 1
                 if group.rated_steps == _MEASURED_STEP:
@@ -155,11 +158,6 @@ def _containers(models: Iterable[Model]) -> set[str]:
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]
-
-
-def _number(value: Any, default: float) -> float:
-    is_number = isinstance(value, float | int) or (isinstance(value, torch.Tensor) and value.numel() == 1)
-    return float(value) if is_number else default
 
 
 def _has_nonzero_gradient(parameter: torch.Tensor) -> bool:

@@ -15,6 +15,13 @@ def is_due(count: int) -> bool:
     return count <= _FIRST_LOOKS or count % _LOOK_INTERVAL == 0
 
 
+def number_or(value: object, default: float) -> float:
+    """Return an optimizer's setting, which may be a tensor, as a number."""
+    if isinstance(value, float | int) or (isinstance(value, torch.Tensor) and value.numel() == 1):
+        return float(value)
+    return default
+
+
 def readable(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """Return this rank's part of a tensor, if that is dense and holds numbers. Call this inside `unobserved()`."""
     if tensor is None:

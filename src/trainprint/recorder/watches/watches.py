@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+import torch
 from torch.optim import Optimizer
 
 from trainprint.core.facts import Facts
@@ -14,8 +15,11 @@ from trainprint.recorder.watches.modes import ModeWatch
 from trainprint.recorder.watches.nonfinite import NonfiniteWatch
 from trainprint.recorder.watches.optimizers import OptimizerWatch
 from trainprint.recorder.watches.parameters import ParameterWatch
+from trainprint.recorder.watches.rates import RateWatch
 from trainprint.recorder.watches.renewal import RenewalWatch
+from trainprint.recorder.watches.samples import SampleWatch
 from trainprint.recorder.watches.step_settings import StepSettings
+from trainprint.recorder.watches.unregistered import UnregisteredWatch
 from trainprint.recorder.watches.values import is_due
 
 
@@ -27,8 +31,15 @@ class Watches:
         # A built-in workload is timed, and its rerun finds the first NaN at no cost to a sound run.
         is_watched = has_users_loop and plan.every == 1 and "weight" in plan.kinds
         self.nonfinite = NonfiniteWatch(facts) if is_watched else None
+        self._samples = SampleWatch() if has_users_loop and plan.every == 1 and "input" in plan.kinds else None
+        self._unregistered, self._rates = UnregisteredWatch(facts), RateWatch(facts)
         self.loaders, self.renewal = LoaderWatch(facts), RenewalWatch(facts)
         self.optimizers, self.parameters, self.modes = OptimizerWatch(facts), ParameterWatch(facts), ModeWatch(facts)
+
+    def see_input(self, name: str, tensor: torch.Tensor) -> None:
+        for watch in (self.nonfinite, self._samples):
+            if watch:
+                watch.see_input(name, tensor)
 
     def backward_begins(self, step: int, models: Collection[Model]) -> None:
         self.loaders.backward_passes += 1
@@ -58,14 +69,21 @@ class Watches:
     def optimizer_ends(self, step: int, optimizer: Optimizer, models: Collection[Model], is_skipped: bool) -> None:
         with unobserved():
             self.optimizers.optimizer_ends(optimizer, models, is_skipped=is_skipped)
+            self._rates.see_optimizer(step, optimizer)
             if self.nonfinite:
                 self.nonfinite.optimizer_ends(step, self.optimizers.parameters_of(optimizer))
 
-    def step_ends(self, step: int, loss: float | None) -> None:
+    def step_ends(self, step: int, loss: float | None, models: Collection[Model]) -> None:
         self.renewal.step_ends()
-        if self.nonfinite:
-            with unobserved():
+        with unobserved():
+            self._unregistered.step_ends(step, models, self.optimizers.held_ids)
+            if self.nonfinite:
                 self.nonfinite.step_ends(step, loss)
+
+    def take_settings(self) -> dict[str, str]:
+        """Return the rows of the step that has ended, for the file of step settings."""
+        changes = self.settings.take_changes() if self.settings else {}
+        return changes | self._samples.take_step() if self._samples else changes
 
     def close(self) -> None:
         self.loaders.close()

@@ -4,7 +4,7 @@ import difflib
 from dataclasses import dataclass
 from typing import Any
 
-from trainprint.diagnosis.replay import Operators
+from trainprint.store.operators import Operators
 
 Row = dict[str, Any]
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
@@ -96,6 +96,20 @@ def describe_place(row: Row) -> str:
     module = f" of '{row['module']}'" if row["module"] else ""
     source = f" ({row['source']})" if row["source"] else ""
     return f"{row['operator']}, in {_PHASES[row['phase']]}{module}{source},"
+
+
+def unequal_conditions(suspect: Suspect) -> list[str]:
+    """Name the layouts and global flags that differ. They may choose another kernel, which rounds otherwise."""
+    own, others = (row.get("conditions", {}) for row in (suspect.actual, suspect.expected))
+    return [name for name in own if others.get(name, own[name]) != own[name]]
+
+
+def is_same_computation(suspect: Suspect) -> bool:
+    """Say whether only the hardware is left to explain a suspect whose tensors and arguments are equal."""
+    rows = (suspect.actual, suspect.expected)
+    # An extension's operator may read any setting.
+    is_known = all(row["operator"].startswith("aten.") and row.get("is_fully_read") for row in rows)
+    return is_known and rows[0]["conditions"] == rows[1]["conditions"]
 
 
 def _tensors(described: list[Row]) -> list[tuple[Any, ...]]:
