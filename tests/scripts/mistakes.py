@@ -209,6 +209,23 @@ def shuffled_epochs_with_validation():
 
 
 @sound
+def full_batch_with_a_seed_for_each_step():
+    train(regularised(), [torch.randn(4, 6)] * 8, after=torch.manual_seed)
+
+
+@sound
+def few_samples_drawn_with_replacement():
+    sampler = torch.utils.data.RandomSampler(data := table(3), replacement=True, num_samples=80)
+    train(network(), DataLoader(data, batch_size=2, sampler=sampler))
+
+
+@sound
+def saliency_maps_in_validation():
+    model, held_out = network(), DataLoader(table(), batch_size=4)
+    train(model, after=lambda _: [model(batch.requires_grad_()).sum().backward() for (batch,) in held_out])
+
+
+@sound
 def several_steps_on_each_batch():
     train(network(), (batch for batch in DataLoader(table(), batch_size=4) for _ in range(3)))
 
@@ -451,6 +468,31 @@ def left_in_eval():
 def evaluated_before_training():
     evaluate(model := regularised())
     train(model)
+
+
+class Dropping(nn.Module):
+    def forward(self, batch):
+        return nn.functional.dropout(batch, 0.2, self.training)
+
+
+@mistake("training_in_eval", 4, "drop")
+def left_in_eval_with_functional_dropout():
+    train(model := network(drop=Dropping()), after=lambda step: step == 3 and evaluate(model))
+
+
+@mistake("not_in_optimizer", 1, "body.weight", "body.bias", "head.weight", "head.bias")
+def model_copied_after_the_optimizer():
+    model = network()
+    train(copy.deepcopy(model), optimizer=torch.optim.AdamW(model.parameters()))
+
+
+@mistake("untied", 4, "first.weight", "second.weight")
+def untied_during_training():
+    def replace(step):
+        if step == 3:
+            model.second.weight = nn.Parameter(model.second.weight.detach().clone())
+
+    train(model := tied(), after=replace)
 
 
 @mistake("uninitialised", 0, "body.bias")

@@ -42,7 +42,7 @@ def batch_findings(run: Run, ranks: Sequence[RankEvidence]) -> Iterator[Finding]
 def _repeated_batch(run: Run, rank: RankEvidence) -> Finding | None:
     steps, batches = rank.tally.batches()
     is_constant = len(batches) > 1 and bool((batches == batches[0]).all())
-    all_steps = f"All {len(steps):,}{' recorded' if run.workload.every > 1 else ''} steps had the same batch."
+    all_steps = f"{_all(len(steps))}{' recorded' if run.workload.every > 1 else ''} steps had the same batch."
     for loader in rank.facts.get("loaders", ()):
         if loader["repeat_step"] is not None and loader["repeats"] >= _MIN_SHARE_OF_REPEATS * loader["batches"]:
             some = f"{loader['repeats']:,} of a DataLoader's {loader['batches']:,} batches repeated one of their epoch."
@@ -60,7 +60,7 @@ def _repeated_epoch(run: Run, rank: RankEvidence) -> Finding | None:
     loaders = rank.facts.get("loaders", [])
     for loader in loaders:
         if loader["second_epoch_step"] and (loader["compared_samples"] or 0) >= _MIN_REPEATED_SAMPLES:
-            reason = f"All {loader['epochs']:,} epochs had the same batches in the same order."
+            reason = f"{_all(loader['epochs'])} epochs had the same batches in the same order."
             return Finding("repeated_epoch", loader["second_epoch_step"], rank.tally.inputs(), reason, _SHUFFLE_ADVICE)
     steps, batches = rank.tally.batches()
     if run.workload.every > 1 or not len(batches) or not (batches[1:] == batches[0]).any():
@@ -107,10 +107,14 @@ def _same_on_ranks(run: Run, group: list[RankEvidence]) -> Finding | None:
         *((each, "each went through the same samples in an epoch") for each in by_contents.values()),
     ):
         if len(alike) > 1:
-            who = f"All {len(alike):,} ranks" if len(alike) == len(run.ranks) else _named_ranks(alike)
+            who = f"{_all(len(alike))} ranks" if len(alike) == len(run.ranks) else _named_ranks(alike)
             advice = "Give each rank its own samples, with a DistributedSampler or a seed that depends on the rank."
             return Finding("same_batch_on_ranks", run.first_step, alike[0].tally.inputs(), f"{who} {how}.", advice)
     return None
+
+
+def _all(count: int) -> str:
+    return "Both" if count == 2 else f"All {count:,}"
 
 
 def _is_whole(loader: Loader) -> bool:

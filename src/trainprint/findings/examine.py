@@ -19,7 +19,9 @@ def examine(run: Run, ranks: Sequence[RankEvidence]) -> list[Finding]:
     found = [*setup_findings(run, ranks), *_replicas(run)]
     # NaN hides whether a weight would have moved.
     if not run.nonfinite:
-        found += parameter_findings(run, ranks)
+        # A parameter that takes the place of a tied one is often in no optimizer, which is the same mistake.
+        untied = {name for finding in found if finding.code == "untied" for name in finding.tensors}
+        found += [each for each in parameter_findings(run, ranks) if not (untied and untied.issuperset(each.tensors))]
     # A built-in workload's order of samples is fixed on purpose.
     if run.workload.is_script:
         found += batch_findings(run, ranks)

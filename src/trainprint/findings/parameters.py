@@ -24,8 +24,10 @@ def parameter_findings(run: Run, ranks: Sequence[RankEvidence]) -> Iterator[Find
     has_steps = run.last_step - run.first_step + 1 >= _MIN_STEPS
     unreached = parameters.unreached() if has_steps and "gradient" in run.workload.kinds else []
     if unheld := parameters.unheld(has_steps=has_steps):
-        # An optimizer that was built before a layer was replaced holds the old parameters. That is the same mistake.
-        stale = [name for name in unreached if name.startswith("param.")]
+        # An optimizer that was built before a layer was replaced, or the model copied, holds the old parameters. That
+        # is the same mistake.
+        is_all_stale = parameters.with_gradient.isdisjoint(parameters.trainable)
+        stale = [name for name in unreached if is_all_stale or name.startswith("param.")]
         unreached = [name for name in unreached if name not in stale]
         yield _not_in_optimizer(parameters, unheld, has_stale=bool(stale))
     if unregistered := next((rank.facts["unregistered"] for rank in ranks if "unregistered" in rank.facts), None):

@@ -216,7 +216,7 @@ class Hooks:
         if not self.active or self._thread not in (None, threading.get_ident()) or self._in_data_worker():
             return
         if batch is StopIteration:
-            recorder.watches.loaders.see_end(iterator)
+            recorder.watches.loaders.see_end(recorder.step, iterator)
         else:
             recorder.observe(recorder.watches.loaders.see_batch, recorder.step, iterator, batch)
 

@@ -20,7 +20,7 @@ from trainprint.recorder.faults import FaultPlanter
 from trainprint.recorder.final_state import final_state
 from trainprint.recorder.flags import FlagWatch
 from trainprint.recorder.generators import generator_digests
-from trainprint.recorder.names import Model, Models, Named
+from trainprint.recorder.names import WHOLE_MODEL, Model, Models, Named
 from trainprint.recorder.nesting import tensors_in
 from trainprint.recorder.platform import PlatformReader, describe_device
 from trainprint.recorder.sink import Sink, Summary
@@ -29,7 +29,6 @@ from trainprint.recorder.stats import any_nonfinite
 from trainprint.recorder.watches.watches import Watches
 
 _MAX_BUFFERED_ROWS = 1 << 16
-_WHOLE_MODEL = "(model)"
 
 
 class StepListener(Protocol):
@@ -164,7 +163,7 @@ class Recorder:
                 self.add(kind, f"{name}:{key}{path}" if name else f"{key}{path}", tensor)
 
     def add_output(self, name: str, output: Any) -> None:
-        name = name or _WHOLE_MODEL
+        name = name or WHOLE_MODEL
         if isinstance(output, torch.Tensor):
             self.add("activation", name, output)
         else:

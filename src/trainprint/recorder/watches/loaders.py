@@ -30,7 +30,7 @@ class _Epoch:
     """How many there had been when it began."""
     workers: int
     may_revisit: bool
-    """Equal batches may come at a distance: a stream may cycle, and single samples may be drawn with replacement."""
+    """Equal batches may come at a distance: a stream may cycle, and a sampler may draw with replacement."""
     batches: list[int] = field(default_factory=list)
     seen: set[int] = field(default_factory=set)
     samples: int = 0
@@ -55,7 +55,7 @@ class LoaderWatch:
         data_set, sampler, drawn, workers = torch_internals.loader_state(iterator)
         if drawn == 1:
             self._begin_epoch(step, iterator, data_set, sampler, workers)
-        if (epoch := self._epoch_of(iterator)) is None or not epoch.is_readable or drawn > _MAX_BATCHES:
+        if (epoch := self._epoch_of(step, iterator)) is None or not epoch.is_readable or drawn > _MAX_BATCHES:
             return
         if (checksums := _checksums(batch)) is None:
             epoch.is_readable = False
@@ -69,8 +69,8 @@ class LoaderWatch:
         epoch.samples += samples
         epoch.contents = (epoch.contents + contents) % _MODULUS
 
-    def see_end(self, iterator: Any) -> None:
-        if epoch := self._epoch_of(iterator):
+    def see_end(self, step: int, iterator: Any) -> None:
+        if epoch := self._epoch_of(step, iterator):
             epoch.is_finished = len(epoch.batches) < _MAX_BATCHES
             self._add(self._open.pop(id(iterator))[1])
 
@@ -78,11 +78,12 @@ class LoaderWatch:
         for key in list(self._open):
             self._add(self._open.pop(key)[1])
 
-    def _epoch_of(self, iterator: Any) -> _Epoch | None:
+    def _epoch_of(self, step: int, iterator: Any) -> _Epoch | None:
         if (found := self._open.get(id(iterator))) is None or found[0]() is not iterator:
             return None
         epoch = found[1]
-        epoch.is_trained_on |= self.backward_passes > epoch.backward_passes
+        # A validation may run backward passes too, as for saliency maps, but it takes no step.
+        epoch.is_trained_on |= self.backward_passes > epoch.backward_passes and step > epoch.step
         return epoch
 
     def _begin_epoch(self, step: int, iterator: Any, data_set: Any, sampler: Any, workers: int) -> None:
@@ -92,7 +93,7 @@ class LoaderWatch:
                 self._add(epoch)
                 if len(epoch.batches) == 1 and epoch.data_set == id(data_set) and _has_more(data_set, sampler):
                     self._facts["renewal"] = "loader"
-        epoch = _Epoch(id(data_set), step, self.backward_passes, workers, isinstance(data_set, IterableDataset))
+        epoch = _Epoch(id(data_set), step, self.backward_passes, workers, _may_revisit(data_set, sampler))
         self._open[id(iterator)] = (weakref.ref(iterator), epoch)
 
     def _add(self, epoch: _Epoch) -> None:
@@ -127,6 +128,11 @@ def _new_loader(epoch: _Epoch) -> Loader:
         "contents": epoch.contents if epoch.is_finished else None,
         "workers": epoch.workers,
     }
+
+
+def _may_revisit(data_set: Any, sampler: Any) -> bool:
+    sampler = sampler.sampler if isinstance(sampler, BatchSampler) else sampler
+    return isinstance(data_set, IterableDataset) or getattr(sampler, "replacement", False) is True
 
 
 def _has_more(data_set: Any, sampler: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from trainprint.core.facts import Facts
-from trainprint.recorder.names import Model, Named
+from trainprint.recorder.names import WHOLE_MODEL, Model, Named
 
 
 class ModeWatch:
@@ -33,7 +33,7 @@ class ModeWatch:
         """A part counts only in a step that updates it. A GAN's critic may be in eval mode while the other learns."""
         if self._suspects and "in_eval" not in self._facts:
             updated = {id(parameter) for _, parameter in named if parameter.grad is not None}
-            if layers := [name for names, own in self._suspects if own & updated for name in names]:
+            if layers := [name or WHOLE_MODEL for names, own in self._suspects if own & updated for name in names]:
                 self._facts["in_eval"] = {"step": step, "tensors": layers}
 
     def _suspects_in(self, model: Model) -> Iterable[tuple[list[str], set[int]]]:
@@ -63,7 +63,14 @@ def _is_within(name: str, outer: str) -> bool:
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
-    return _drops(module) or vars(module).get("track_running_stats") is True
+    return _drops(module) or vars(module).get("track_running_stats") is True or _calls_dropout(module)
+
+
+def _calls_dropout(module: nn.Module) -> bool:
+    """Say whether its own code has the likes of `functional.dropout(x, training=self.training)`."""
+    names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+    is_own_code = not type(module).__module__.startswith("torch.")
+    return is_own_code and "training" in names and "dropout" in names and not hasattr(module, "dropout")
 
 
 def _drops(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ class RenewalWatch:
         self._facts = facts
         self._steps = 0
         self._slice: torch.Tensor | None = None
+        self._seeds: list[set[int]] = []
+        """Those that each step has set, from the second step on."""
         self._wrappers = ExitStack()
 
     def see_inputs(self, arguments: Sequence[Any]) -> None:
@@ -38,6 +41,8 @@ class RenewalWatch:
 
     def step_ends(self) -> None:
         self._steps += 1
+        if self.is_watching:
+            self._note_repeated_seed()
         if self._steps == 1:
             for module, name in _SEEDERS:
                 if module in sys.modules:
@@ -49,13 +54,21 @@ class RenewalWatch:
         self.is_watching, self._slice = False, None
         self._wrappers.close()
 
+    def _note_repeated_seed(self) -> None:
+        """A seed that follows the step's number, as for dropout, does not hold the batch still."""
+        if self._seeds and set.intersection(*self._seeds):
+            self._facts["renewal"] = "seed"
+        elif self._facts.get("renewal") == "seed":
+            del self._facts["renewal"]
+        self._seeds.append(set())
+
     def _wrap(self, module: Any, name: str) -> None:
         original = getattr(module, name)
 
         @functools.wraps(original)
         def seed(*args: Any, **kwargs: Any) -> Any:
             if self.is_watching:
-                self._facts["renewal"] = "seed"
+                self._seeds[-1].update(int(each) for each in (*args, *kwargs.values()) if isinstance(each, Integral))
             return original(*args, **kwargs)
 
         setattr(module, name, seed)
