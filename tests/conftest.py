@@ -19,7 +19,10 @@ from trainprint.core.plan import NUMERIC_VARIABLES
 FORK_FOLDER = "TRAINPRINT_TEST_FORK_FOLDER"
 USERS_GPUS = "TRAINPRINT_TEST_GPUS"
 # test_explain leads because it has a test that runs alone, which later would wait for a long one to end.
-LONGEST_FILES = "explain manual live orchestrator first_release concurrency scripts run joining launchers"
+LONGEST_FILES = (
+    "explain manual diff live orchestrator first_release frameworks findings hard_cases hidden_inputs drift golden "
+    "concurrency scripts run joining launchers"
+)
 
 switch_off_telemetry()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
