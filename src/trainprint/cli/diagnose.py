@@ -81,7 +81,10 @@ def _explain(args: argparse.Namespace) -> int:
 def _draw_explanation(explanation: "Explanation", console: "Console") -> None:
     operator = explanation.operator
     word = "explained" if explanation.found else "not explained"
-    subject = " against ".join(filter(None, (explanation.run, explanation.against)))
+    subject = explanation.run
+    if explanation.against:
+        # The reason is worded as by `compare AGAINST RUN`.
+        subject += f" (the second run) against {explanation.against} (the first)"
     print_headline(console, word, 0 if explanation.found else 3, subject)
     for text in (explanation.reason, *explanation.notes):
         print_paragraph(console, text)
