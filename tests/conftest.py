@@ -20,8 +20,8 @@ FORK_FOLDER = "TRAINPRINT_TEST_FORK_FOLDER"
 USERS_GPUS = "TRAINPRINT_TEST_GPUS"
 # test_explain leads because it has a test that runs alone, which later would wait for a long one to end.
 LONGEST_FILES = (
-    "explain manual diff live orchestrator first_release frameworks findings hard_cases hidden_inputs drift golden "
-    "concurrency scripts run joining launchers"
+    "explain live scripts diff first_release orchestrator run concurrency manual whole_training parameter_server "
+    "hard_cases frameworks launchers recording causes findings hidden_inputs"
 )
 
 switch_off_telemetry()

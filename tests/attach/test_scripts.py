@@ -29,7 +29,8 @@ def test_every_kind_of_training_repeats_and_keeps_its_bits(cli):
     bare = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     audit = cli("audit", "--runs", "2", "--", *command)
     assert (audit.code, audit.json["reproducible"], audit.json["remedies"]) == (0, True, []), audit.out
-    assert (audit.json["causes"], [note for note in audit.json["notes"] if "torch.compile" not in note]) == ([], [])
+    # The search for unseeded generators and unwritten memory finds nothing, and adds no note.
+    assert (audit.json["causes"], audit.json["notes"]) == ([], Store(cli.store).run(audit.json["runs"][0]).notes)
     assert results(audit.err) == results(bare)
     assert len(results(bare)) == len(kinds.KINDS)
     run = Store(cli.store).run(audit.json["runs"][0])

@@ -53,7 +53,8 @@ def test_a_step_brought_from_elsewhere_explains_a_drift(baselined, tmp_path, mon
     result = here("explain", "latest", "--output", tmp_path / "ticket")
     operator = result.json["operator"]
     assert good not in result.err
-    assert (result.code, result.json["notes"]) == (0, [])
+    (note,) = result.json["notes"]
+    assert (result.code, note.endswith("its rounding: numeric variables.")) == (0, True)
     assert operator["module"].startswith("blocks.0") and "encoder.py:" in operator["source"]
     assert operator["difference"]["max_ulps"] > 0
     again = subprocess.run([sys.executable, result.json["reproducer"], "2"], capture_output=True, text=True)

@@ -183,7 +183,8 @@ def test_a_crash_is_inconclusive_with_its_log_unless_a_digest_went_wrong_first(q
     assert outcome(result) == (3, "inconclusive", None, "retry")
     assert "the bus fell off" in result.json["reason"] and "| RuntimeError: the bus fell off" in result.err
     assert "Traceback" in (quirky.store / "logs" / result.json["run"] / "rank-0.log").read_text()
-    assert outcome(quirky("run", *QUIRKY, "fault.step=1", "fault.kind=buffer")) == (1, "corrupt", None, "drain")
+    flipped = quirky("run", *QUIRKY, "fault.step=1", "fault.kind=buffer", "fault.bit=22")
+    assert outcome(flipped) == (1, "corrupt", None, "drain")
 
 
 def test_a_hang_is_inconclusive_with_its_log(quirky, monkeypatch):

@@ -101,9 +101,13 @@ def test_single_never_joins(cli, monkeypatch):
     ],
 )
 def test_what_cannot_work_exits_2_before_launch(cli, scratch, monkeypatch, words, message):
+    def start_only_the_watcher(command, start=subprocess.Popen, **options):
+        assert "trainprint-watcher" in command
+        return start(command, **options)
+
     monkeypatch.setenv("PATH", str(scratch))
     monkeypatch.chdir(scratch)
-    monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr(subprocess, "Popen", start_only_the_watcher)
     result = cli("record", "orchestrator=none", "batch_size=8", *words.split())
     assert result.code == 2
     assert message in result.err

@@ -61,7 +61,7 @@ def test_a_verdict_comes_with_its_page(corrupt, visit):
     drawn = page.locator("svg").all_text_contents()
     assert len(drawn) == 3 and "first difference: step 2" in drawn[0] and "blocks.0.query" in drawn[2]
     assert page.locator("td.pass, td.fail").count() == len(corrupt[1]["expectations"])
-    assert page.locator("td.fail").count() == 1
+    assert page.locator("td.fail").count() == sum(not each["success"] for each in corrupt[1]["expectations"]) > 0
 
 
 def test_report_makes_the_page_of_a_run_of_two_and_of_one_never_checked(corrupt, visit, tmp_path):

@@ -231,6 +231,16 @@ def lazy_and_vmap():
 
 
 @kind
+def scripted():
+    return simple(torch.jit.script(nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Dropout(0.2))))
+
+
+@kind
+def with_a_traced_part():
+    return simple(nn.Sequential(nn.Linear(6, 4), torch.jit.trace(nn.Sequential(nn.Linear(4, 2)), torch.ones(4, 4))))
+
+
+@kind
 def forward_called_directly():
     model = mlp()
     return simple(model, lambda batch: model.forward(batch).square().mean())

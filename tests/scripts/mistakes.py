@@ -226,6 +226,20 @@ def saliency_maps_in_validation():
 
 
 @sound
+def unusual_batches_and_optimizer_settings():
+    class OfUnknownLength(TensorDataset):
+        def __len__(self):
+            raise NotImplementedError
+
+    model = network()
+    settings = {"phase": torch.tensor(1j), "limit": 10**400, "table": np.ones(3), "rule": abs}
+    optimizer = torch.optim.SGD([{"params": model.parameters(), **settings}], lr=0.1)
+    data = OfUnknownLength(torch.randn(8, 6))
+    loader = DataLoader(data, 4, sampler=range(8), collate_fn=lambda rows: [rows[0][0][None], 10**5000, None])
+    train(model, (next(iter(loader))[0] + batch for batch in fresh()), optimizer)
+
+
+@sound
 def several_steps_on_each_batch():
     train(network(), (batch for batch in DataLoader(table(), batch_size=4) for _ in range(3)))
 

@@ -58,7 +58,8 @@ def test_sixteen_agreeing_first_runs_make_one_baseline(any_store, writers):
 
 def test_the_losers_of_a_race_are_held_to_the_winner(store, writers):
     said = writers("race", store.location, "differ")
-    assert Counter(message["verdict"] for message in said) == {"baselined": 1, "corrupt": 15}
+    # Only the winner's node has given its bits, so either node may be at fault.
+    assert Counter(message["verdict"] for message in said) == {"baselined": 1, "inconclusive": 15}
     (baseline,), _ = all_baselines(store)
     assert {message["baseline"] for message in said} == {baseline.run}
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests.store.making import cli
 from trainprint.core.settings import Settings
-from trainprint.diagnosis.replay import Replayer
 from trainprint.store.fleets import fleet_ids, read_clears, read_fleet
+from trainprint.store.operators import read_traced_step
 from trainprint.store.store import Store
 from trainprint.store.traces import read_steps
 
@@ -51,7 +51,7 @@ def test_stored_runs_get_the_verdicts_that_they_got(opened):
 
 
 def test_a_traced_step_opens(opened):
-    operators = Replayer(opened, opened).saved_step(opened.run(SCRIPT), 2)[0]
+    operators = read_traced_step(opened, SCRIPT, 2)[0]
     assert [row["phase"] for row in operators] == ["forward"] * 4 + ["backward"] * 2 + ["optimizer"] * 2
 
 

@@ -67,7 +67,19 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Divergence:
+class _FlatJson:
+    """It passes over the fields that a later release may have added."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Divergence(_FlatJson):
     """The first tensor that differs."""
 
     step: int
@@ -79,13 +91,6 @@ class Divergence:
     bit: int | None
     """It counts from the element's least significant bit, and is None unless exactly one flipped."""
     host: str | None = None
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     def describe(self, *, with_rank: bool = False) -> str:
         parts = [f"step {self.step}"]
@@ -100,7 +105,7 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class FirstNonfinite:
+class FirstNonfinite(_FlatJson):
     """The first tensor whose NaN or infinity went on to the loss or the weights."""
 
     step: int
@@ -109,13 +114,6 @@ class FirstNonfinite:
     tensor: str
     is_exact: bool
     """It is False where the steps before were not measured, so that it may have begun in one of them."""
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     def describe(self, *, with_rank: bool = False) -> str:
         rank = f" on rank {self.rank}" if with_rank else ""

@@ -23,7 +23,13 @@ from trainprint.recorder.local_gradients import LocalGradients
 from trainprint.recorder.names import Model, unwrap
 from trainprint.recorder.nesting import tensors_in
 from trainprint.recorder.recorder import Recorder
-from trainprint.recorder.torch_internals import compiler_callback, graph_task_id, inside_functorch, never_compiled
+from trainprint.recorder.torch_internals import (
+    compiler_callback,
+    graph_task_id,
+    inside_functorch,
+    is_jit_tracing,
+    never_compiled,
+)
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -114,7 +120,7 @@ class Hooks:
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or compiler_callback() or graph_task_id() != -1 or inside_functorch() or not self.active:
                 return original(module, *args, **kwargs)
-            if self._thread != this_thread() and self._thread is not None:
+            if (self._thread != this_thread() and self._thread is not None) or is_jit_tracing():
                 return original(module, *args, **kwargs)
             found = by_module.get(id(module)) or self._identify(module)
             if found is None:

@@ -28,7 +28,7 @@ def kernel_conditions(tensors: Sequence[torch.Tensor]) -> dict[str, str]:
         "oneDNN flags": [backends.mkldnn.enabled, *(each.fp32_precision for each in onednn)],
         # torch.set_flush_denormal has no getter, and acts on Python's own arithmetic too.
         "flushing of denormals": sys.float_info.min / 2 == 0,
-        "variables": [os.environ.get(name) for name in NUMERIC_VARIABLES],
+        "numeric variables": [os.environ.get(name) for name in NUMERIC_VARIABLES],
     }
     if any(each.is_cuda for each in tensors):
         cudnn, matmul = backends.cudnn, backends.cuda.matmul

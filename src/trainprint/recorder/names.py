@@ -93,7 +93,10 @@ class Models:
         ]
         holders: dict[int, list[tuple[str, str, nn.Module]]] = {}
         for module in everything:
-            for key, held in (torch_internals.children(module) | torch_internals.own_parameters(module)).items():
+            for key, held in (
+                *torch_internals.children(module).items(),
+                *torch_internals.own_parameters(module).items(),
+            ):
                 holders.setdefault(id(held), []).append((type(module).__name__, key, module))
         for start in [wanted] if isinstance(wanted, nn.Module) else wanted:
             top: Any = start

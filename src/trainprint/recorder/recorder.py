@@ -1,17 +1,15 @@
 """Records a training step by step. hooks.py tells it what the training does."""
 
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter_ns
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from trainprint.core.plan import COMPILED_NOTE, Plan
-from trainprint.digests.logical_bytes import unobserved
 from trainprint.digests.value import DIGEST_BYTES
 from trainprint.metrics.meters import peak_device_memory, peak_host_memory
 from trainprint.recorder import torch_internals
@@ -20,8 +18,10 @@ from trainprint.recorder.faults import FaultPlanter
 from trainprint.recorder.final_state import final_state
 from trainprint.recorder.flags import FlagWatch
 from trainprint.recorder.generators import generator_digests
+from trainprint.recorder.losses import StepLosses, as_tensors
 from trainprint.recorder.names import WHOLE_MODEL, Model, Models, Named
 from trainprint.recorder.nesting import tensors_in
+from trainprint.recorder.observers import Observer, StepListener
 from trainprint.recorder.platform import PlatformReader, describe_device
 from trainprint.recorder.sink import Sink, Summary
 from trainprint.recorder.state import StateReader
@@ -29,30 +29,6 @@ from trainprint.recorder.stats import any_nonfinite
 from trainprint.recorder.watches.watches import Watches
 
 _MAX_BUFFERED_ROWS = 1 << 16
-
-
-class StepListener(Protocol):
-    def step_begins(self, step: int) -> None: ...
-
-    def step_ends(self, step: int) -> None: ...
-
-
-class Observer(Protocol):
-    """Sees the training's own tensors, where the recorder keeps only their digests."""
-
-    def model_begins(self, model: Model) -> None: ...
-
-    def module_begins(
-        self, module: nn.Module, name: str, depth: int, arguments: tuple[Any, dict[str, Any]]
-    ) -> None: ...
-
-    def module_ends(self, module: nn.Module, depth: int, output: Any) -> None: ...
-
-    def see_gradients(self, optimizer: Optimizer, parameters: Named) -> None: ...
-
-    def step_ends(self, step: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class Recorder:
@@ -78,7 +54,7 @@ class Recorder:
         self._fault = FaultPlanter(plan.fault) if plan.fault else None
         self._in_play: dict[Model, nn.Module | None] = {}
         self._last_state: tuple[list[Model], list[Optimizer]] = ([], [])
-        self._losses: list[float | torch.Tensor] = []
+        self._losses = StepLosses()
         self._held: list[Block] = []
         self._loss_row: int | None = None
         self._timed_steps, self._spent_total_ns = 0, 0
@@ -187,8 +163,8 @@ class Recorder:
         self.observe(self.watches.backward_begins, self.step, self._in_play)
         self._loss_row = len(self.block.ids)
         if record_losses:
-            if self._losses and self._gradients_were_cleared():
-                self._losses.clear()
+            if self._losses.values and self._gradients_were_cleared():
+                self._losses.values.clear()
             self._add_losses([("loss", loss) for loss in losses])
 
     def after_backward(self) -> None:
@@ -252,7 +228,7 @@ class Recorder:
             self.listener.step_ends(block.step)
         first_loss_row = len(block.ids)
         if loss is not None:
-            self._add_losses([(f"loss{path}", tensor) for path, tensor in tensors_in(_as_tensors(loss))])
+            self._add_losses([(f"loss{path}", tensor) for path, tensor in tensors_in(as_tensors(loss))])
         # The caller names its loss after the optimizer has run; the trace has it where it was computed.
         moved = None if self._loss_row is None else (first_loss_row, len(block.ids), self._loss_row)
         self._last_state = (list(self._in_play), list(self.optimizers))
@@ -264,7 +240,7 @@ class Recorder:
             self.summary.context["relaxed_flags"] = sorted(self.flags.relaxed)
             self.save_summary()
         line: dict[str, Any] = {
-            "loss": self._step_loss(is_named=loss is not None),
+            "loss": self._losses.take(is_named=loss is not None),
             "time_ms": max(0, began - self._clock - self.spent_ns) / 1e6 if time_ms is None else time_ms,
         }
         self.watches.step_ends(block.step, line["loss"], self._in_play)
@@ -357,18 +333,7 @@ class Recorder:
     def _add_losses(self, named: Named) -> None:
         for name, loss in named:
             self.add("loss", name, loss)
-            if loss.numel() == 1:
-                with unobserved():
-                    shard = torch_internals.local_shard(loss).real
-                    # Reading an accelerator's loss would wait for it, so that is put off to the step's end.
-                    self._losses.append(float(shard) if shard.is_cpu else shard.detach().clone())
-
-    def _step_loss(self, *, is_named: bool) -> float | None:
-        """Add up the losses of several backward passes, as autograd does. Average those that the caller names."""
-        values, self._losses = list(map(float, self._losses)), []
-        if not values:
-            return None
-        return sum(values) / len(values) if is_named else sum(values)
+            self._losses.add(loss)
 
     def _gradients_were_cleared(self) -> bool:
         """Say whether the step starts over, as in L-BFGS or SAM. A sharded parameter hides its gradient until later."""
@@ -422,14 +387,3 @@ class Recorder:
 def _gradients(parameters: Named) -> Named:
     """List the gradients in the order of the backward pass."""
     return [(name, gradient) for name, tensor in reversed(parameters) if (gradient := tensor.grad) is not None]
-
-
-def _as_tensors(loss: Any) -> Any:
-    if isinstance(loss, torch.Tensor):
-        return loss
-    if isinstance(loss, Mapping):
-        return {key: _as_tensors(item) for key, item in loss.items()}
-    if isinstance(loss, list | tuple):
-        return [_as_tensors(item) for item in loss]
-    with unobserved():
-        return torch.tensor(math.nan if loss is None else float(loss), dtype=torch.float64, device="cpu")

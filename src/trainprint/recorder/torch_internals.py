@@ -13,6 +13,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
 """-1 outside a backward pass. A forward pass inside one is activation checkpointing's recomputation."""
 inside_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+"""True inside `torch.jit.trace`, where even a tensor's sizes are tensors."""
 compiler_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
 """None, except below a call to something that torch.compile made."""
 
@@ -84,7 +86,9 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 
 def children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+    """A TorchScript module keeps its tables in objects that offer little more than `items`."""
+    table = module._modules
+    return table if isinstance(table, dict) else dict(table.items())
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Watches the batches that DataLoaders give, since only they show where an epoch begins."""
 
 import weakref
-import zlib
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
@@ -131,15 +130,19 @@ def _new_loader(epoch: _Epoch) -> Loader:
 
 
 def _may_revisit(data_set: Any, sampler: Any) -> bool:
-    sampler = sampler.sampler if isinstance(sampler, BatchSampler) else sampler
-    return isinstance(data_set, IterableDataset) or getattr(sampler, "replacement", False) is True
+    of_samples = getattr(sampler, "sampler", sampler)
+    return isinstance(data_set, IterableDataset) or getattr(of_samples, "replacement", False) is True
 
 
 def _has_more(data_set: Any, sampler: Any) -> bool:
     """The sampler is not asked for its length, since a user's own may draw random numbers to find it."""
     if isinstance(data_set, IterableDataset) or not isinstance(data_set, Sized):
         return False
-    return type(sampler) is BatchSampler and len(data_set) > sampler.batch_size
+    try:
+        return type(sampler) is BatchSampler and len(data_set) > sampler.batch_size
+    except (NotImplementedError, TypeError):
+        # A data set that comes with a sampler of its own need not know its length.
+        return False
 
 
 def _checksums(batch: Any) -> tuple[int, int, int] | None:
@@ -170,7 +173,7 @@ def _checksums(batch: Any) -> tuple[int, int, int] | None:
     if not any(sums):
         return None
     contents = sum(total * (2 * position + 1) for position, total in enumerate(sums))
-    return hash((digests, zlib.crc32(repr(others).encode()))), contents, data[0].shape[0]
+    return hash((digests, *others)), contents, data[0].shape[0]
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -68,7 +68,7 @@ def _depends_on_mode(module: nn.Module) -> bool:
 
 def _calls_dropout(module: nn.Module) -> bool:
     """Say whether its own code has the likes of `functional.dropout(x, training=self.training)`."""
-    names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+    names = getattr(getattr(getattr(type(module), "forward", None), "__code__", None), "co_names", ())
     is_own_code = not type(module).__module__.startswith("torch.")
     return is_own_code and "training" in names and "dropout" in names and not hasattr(module, "dropout")
 

@@ -87,7 +87,8 @@ class ParameterWatch:
 
 def _parameter_in(slot: _Slot) -> torch.Tensor | None:
     module = slot[0]()
-    return None if module is None else vars(module).get("_parameters", {}).get(slot[1])
+    table = {} if module is None else vars(module).get("_parameters", {})
+    return next((parameter for name, parameter in table.items() if name == slot[1]), None)
 
 
 def _memory_of(parameter: torch.Tensor) -> Hashable:

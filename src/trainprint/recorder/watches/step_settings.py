@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from trainprint.core.step_settings import IN_EVAL_MODE, LOSS_SCALE, optimizer_setting
+from trainprint.recorder.watches.values import as_number
 
 # A schedule keeps its own constants in the groups. They reach the training only through the other settings.
 _NOT_SETTINGS = frozenset(("params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"))
@@ -59,9 +60,7 @@ def _plain(value: Any) -> Any:
     """Return a flag, a number or a short list of them, and None for anything else."""
     if isinstance(value, bool):
         return value
-    if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1):
-        return float(value)
     if isinstance(value, tuple | list) and len(value) <= 4:
         items = list(map(_plain, value))
         return None if None in items else items
-    return None
+    return as_number(value)

@@ -1,5 +1,7 @@
 """What the watches share: when to take a closer look, and which tensors can be read."""
 
+import sys
+
 import torch
 
 from trainprint.digests.queue import PLAIN_TYPES
@@ -15,11 +17,18 @@ def is_due(count: int) -> bool:
     return count <= _FIRST_LOOKS or count % _LOOK_INTERVAL == 0
 
 
-def number_or(value: object, default: float) -> float:
-    """Return an optimizer's setting, which may be a tensor, as a number."""
-    if isinstance(value, float | int) or (isinstance(value, torch.Tensor) and value.numel() == 1):
+def as_number(value: object) -> float | None:
+    """Return an optimizer's setting, which may be a tensor, as a real number if it is one."""
+    if isinstance(value, torch.Tensor):
+        return float(value) if value.numel() == 1 and not value.is_complex() and not value.is_meta else None
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) <= sys.float_info.max):
         return float(value)
-    return default
+    return None
+
+
+def number_or(value: object, default: float) -> float:
+    number = as_number(value)
+    return default if number is None else number
 
 
 def readable(tensor: torch.Tensor | None) -> torch.Tensor | None:
