@@ -87,7 +87,7 @@ def _optimizer_fields(optimizers: Sequence[Optimizer]) -> dict[str, Any]:
 
 
 def _plain_settings(group: dict[str, Any]) -> list[str]:
-    return [f"{name}={value}" for name, value in group.items() if value and isinstance(value, float | int | tuple)]
+    return [f"{name}={value}" for name, value in group.items() if isinstance(value, float | int | tuple) and value]
 
 
 def _cuda_fields() -> dict[str, Any]:
