@@ -79,6 +79,7 @@ def test_masks_and_skipped_steps_alone_are_finite(cli, script):
 def test_a_verdicts_rerun_finds_the_activation(cli, script):
     verdict = cli("run", "orchestrator=none", *script(TRAINING), "activation").json
     assert (verdict["verdict"], "at step 3, in activation '1'" in verdict["reason"]) == ("nonfinite", True)
+    assert "at step 3, in activation '1'. aten.log" in cli("explain", verdict["run"]).json["reason"]
 
 
 def test_a_run_that_was_not_watched_says_so_and_explain_finds_the_step(cli, script):

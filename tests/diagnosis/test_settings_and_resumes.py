@@ -29,6 +29,8 @@ if "resume" in changes:
 for step in range(start, 6):
     if step == 2 and "eval" in changes:
         model.eval()
+    if "momentum" in changes:
+        model[1].momentum = 0.2
     if step == 2 and "betas" in changes:
         optimizer.param_groups[0]["betas"] = (0.8, 0.999)
     hidden = model(batches[step - start if "position" in changes else step])
@@ -117,6 +119,7 @@ def test_what_a_checkpoint_lost_is_named(project, lost, step, words):
     ("change", "words"),
     [
         ("resume slope", ["negative_slope is 0.2 here, and 0.01 in the other run", f":{line_of('leaky_relu')})"]),
+        ("momentum", ["aten.native_batch_norm", "momentum is 0.2 here, and 0.1 in the other run"]),
         ("sine", ["different operators", "aten.sin", f":{line_of('.sin()')})", f":{line_of('.tanh()')})"]),
         ("transposed", ["only this one calls aten.t.default", f":{line_of('.t()')})"]),
     ],

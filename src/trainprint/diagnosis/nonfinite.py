@@ -31,12 +31,14 @@ def explain_nonfinite(replayer: Replayer, run: Run) -> Explanation:
     if (place := _exact_place(replayer, run)) is None:
         reason = "The replay stayed finite in every step. The NaN or infinity came after the last, or does not repeat."
         return replace(result, reason=reason)
-    first = f"The first NaN or infinity is at {place.describe(with_rank=run.workload.ranks > 1)}."
     if place.step < run.first_step:
         cause = next((each for each in run.findings or () if each.code == "uninitialised"), None)
         why = f"{cause.reason} {cause.advice}" if cause else "Look at the initialisation, or at the checkpoint."
-        return replace(result, found=True, reason=f"{first} It is there before the first step. {why}")
+        return replace(result, found=True, reason=f"{_where(run, place)} It is there before the first step. {why}")
     replay = replayer.replay(run, place.step, nonfinite=place.kind)
+    # A run's last step is measured in full, so the replay may know an activation where the run knew only its loss.
+    measured = replay.run.first_nonfinite
+    first = _where(run, measured if measured and measured.step == place.step and place.kind == "loss" else place)
     if replay.differs_at:
         result = replace(result, notes=[f"The replay does not repeat the run, from {replay.differs_at.describe()}."])
     if (row := _first_origin(replay, place)) is None:
@@ -65,6 +67,10 @@ def unwritten_memory(replayer: Replayer, run: Run) -> tuple[str | None, str] | N
     if is_initial:
         return row["source"], f"'{place.tensor}' is never initialised, so it holds what the memory held. Fill it."
     return row["source"], "A tensor is read before all of it is written. Use torch.zeros, or fill it."
+
+
+def _where(run: Run, place: FirstNonfinite) -> str:
+    return f"The first NaN or infinity is at {place.describe(with_rank=run.workload.ranks > 1)}."
 
 
 def _exact_place(replayer: Replayer, run: Run) -> FirstNonfinite | None:

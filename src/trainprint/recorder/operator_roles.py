@@ -13,6 +13,8 @@ _OVERWRITERS = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 # Workspaces, of which an operator fills only a part.
 _WORKSPACE_OUTPUTS = {"mkldnn_rnn_layer": {3}, "_ctc_loss": {1}, "_cudnn_rnn": {3, 4}, "cudnn_batch_norm": {3}}
 _WORKSPACE_ARGUMENTS = ("workspace", "log_alpha", "reserve", "reserveSpace")
+# Their schemas do not say that they update the running statistics in place.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 # These say where a result is kept, and a replay may get another device.
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
 
@@ -56,6 +58,8 @@ def roles_of(operator: Any) -> Roles:
     name = operator._schema.name.partition("::")[2]
     random = torch.Tag.nondeterministic_seeded in operator.tags
     mutated = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    if name in _BATCH_NORMS:
+        mutated += ["running_mean", "running_var"]
     overwritten = mutated if random or name in _OVERWRITERS else [each.name for each in arguments if each.is_out]
     templates = ["self"] if name.endswith("_like") or name.startswith("new_") else []
     moves_no_bits = operator.is_view or torch.Tag.inplace_view in operator.tags or name.startswith(_ALLOCATORS)
