@@ -43,6 +43,16 @@ def test_every_run_and_baseline_opens(opened):
     assert [rank["tensors"] for rank in cli(opened, "show", TWO_RANKS, "--json").json["ranks"]] == [151, 151]
 
 
+def test_a_run_that_was_never_examined_does_not_pass_a_test_of_its_findings(released, tmp_path):
+    (tmp_path / "expectations").mkdir()
+    (tmp_path / "expectations" / "none.yaml").write_text(
+        "findings: [{type: expect_table_row_count_to_equal, value: 0}]"
+    )
+    for words in (["check.findings=fail"], ["--config-dir", tmp_path, "expectations=none"]):
+        verdict = cli(released, "check", SECOND_NODE, *words, "--json").json
+        assert (verdict["verdict"], "not examined" in verdict["reason"]) == ("unmet", True)
+
+
 def test_stored_runs_get_the_verdicts_that_they_got(opened):
     assert cli(opened, "check", SECOND_NODE, "--json").json["verdict"] == "match"
     faulted = cli(opened, "check", FAULTED, "--json").json

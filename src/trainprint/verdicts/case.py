@@ -15,6 +15,7 @@ from trainprint.store.records import Run
 from trainprint.verdicts.blame import BlamedSplit, blame_split
 from trainprint.verdicts.causes import Causes, likely_causes
 from trainprint.verdicts.group import Attempt, Group
+from trainprint.verdicts.policy import Policy
 from trainprint.verdicts.replays import miscomputed_operator
 from trainprint.verdicts.rules import Blame, Circumstances, Evidence, Observed
 from trainprint.verdicts.suites import users_outcomes
@@ -210,7 +211,7 @@ def _examine_run(group: Group, attempt: Attempt, run: Run, reference: Run | None
     is_tested = attempt.is_latest and run is attempt.run
     findings = not_ignored(run.findings, group.policy.check.ignore)
     outcomes = users_outcomes(run, reference, group.policy.expectations, findings) if is_tested else []
-    fails_on_findings = is_tested and bool(findings) and group.policy.check.findings == "fail"
+    fails_on_findings = is_tested and _fails_on_findings(run, findings, group.policy)
     has_changed = run is not attempt.run and bool(attempt.run.platform.changes_to(run.platform))
     observed = Observed(
         finished=run.complete and not run.dry and (reference is None or run.last_step >= reference.last_step),
@@ -222,3 +223,10 @@ def _examine_run(group: Group, attempt: Attempt, run: Run, reference: Run | None
         replicas_agree=run.replica_split is None,
     )
     return Examined(run, observed, comparison, outcomes)
+
+
+def _fails_on_findings(run: Run, findings: list[Finding], policy: Policy) -> bool:
+    """A run that was never examined cannot show that it has none."""
+    if run.findings is None:
+        return policy.check.findings == "fail" or bool(policy.expectations.findings)
+    return policy.check.findings == "fail" and bool(findings)

@@ -20,8 +20,6 @@ def notes_on(decision: Decision, case: Case, *, is_drill: bool) -> list[str]:
     notes += comparison.left_out if comparison else []
     if case.damage:
         return notes
-    if run.findings is None and (group.policy.check.findings == "fail" or group.policy.expectations.findings):
-        notes.append("The run was not examined for findings, since an earlier release stored it. Record it again.")
     if group.policy.needs_second_node and group.vote.voter_count == 1:
         notes.append("No other node ran this workload on this platform.")
     if decision.rule is Rule.MATCH and (note := _speed_note(case)):

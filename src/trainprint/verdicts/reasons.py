@@ -228,6 +228,8 @@ def _where_logs_are(case: Case, run: Run) -> str:
 def _unmet(case: Case) -> str:
     if failed := next((outcome for outcome in case.examined[0].expectations if not outcome.success), None):
         return f"One of your expectations failed: {failed}."
+    if case.examined[0].run.findings is None:
+        return "The run was not examined for findings, since an earlier release stored it. Record it again."
     codes = ", ".join(finding.code for finding in case.findings)
     return f"The run has findings, and check.findings=fail: {codes}. check.ignore=[CODE] accepts one that is meant."
 
