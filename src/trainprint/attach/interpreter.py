@@ -9,7 +9,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from trainprint.attach.sites import Sites
 from trainprint.core.plan import JOB_VARIABLE, Plan
 from trainprint.recorder import determinism
 from trainprint.recorder.sources import Sources
@@ -22,7 +21,12 @@ def attach() -> None:
     atexit.register(sources.stop)
 
     experiment = plan.experiment or {}
-    sites = Sites(plan.folder, experiment["varied_sites"]) if "varied_sites" in experiment else None
+    sites = None
+    if "varied_sites" in experiment:
+        # Only audit needs this, so other runs do not load it.
+        from trainprint.attach.sites import Sites
+
+        sites = Sites(plan.folder, experiment["varied_sites"])
 
     def seed_numpy() -> None:
         determinism.seed_numpy(plan)

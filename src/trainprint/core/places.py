@@ -1,12 +1,15 @@
 """Where a run trained, and where two runs first differ."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, Literal, Self
 
 MIN_ELEMENTS_FOR_A_FLIP = 200
 """In a smaller tensor, a change of code may move a single bit by chance."""
+WHOLE_MODEL = "(model)"
+"""What the root of the first model is called, since its own path is empty."""
 
 
 @dataclass(frozen=True)
@@ -149,3 +152,13 @@ class ReplicaSplit:
 
     def to_json(self) -> dict[str, Any]:
         return self.divergence.to_json() | {"suspects": self.suspects, "unlike": self.unlike, "flip": self.flip}
+
+
+def step_of_nonfinite_loss(losses: Iterable[float | None], first_step: int) -> int | None:
+    """Return the first step whose loss is NaN or infinite. A step may have no loss."""
+    numbered = enumerate(losses, first_step)
+    return next((step for step, loss in numbered if loss is not None and not math.isfinite(loss)), None)
+
+
+def describe_first_nonfinite(place: FirstNonfinite, ranks: int) -> str:
+    return f"The first NaN or infinity is at {place.describe(with_rank=ranks > 1)}."

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainprint.comparison.operators import Row, describe_place
-from trainprint.core.places import FirstNonfinite
+from trainprint.core.places import FirstNonfinite, describe_first_nonfinite, step_of_nonfinite_loss
 from trainprint.core.text import counted
 from trainprint.diagnosis.explain import Explanation, Operator
 from trainprint.diagnosis.replay import Replay, Replayer
@@ -34,11 +34,13 @@ def explain_nonfinite(replayer: Replayer, run: Run) -> Explanation:
     if place.step < run.first_step:
         cause = next((each for each in run.findings or () if each.code == "uninitialised"), None)
         why = f"{cause.reason} {cause.advice}" if cause else "Look at the initialisation, or at the checkpoint."
-        return replace(result, found=True, reason=f"{_where(run, place)} It is there before the first step. {why}")
+        first = describe_first_nonfinite(place, run.workload.ranks)
+        return replace(result, found=True, reason=f"{first} It is there before the first step. {why}")
     replay = replayer.replay(run, place.step, nonfinite=place.kind)
     # A run's last step is measured in full, so the replay may know an activation where the run knew only its loss.
     measured = replay.run.first_nonfinite
-    first = _where(run, measured if measured and measured.step == place.step and place.kind == "loss" else place)
+    earliest = measured if measured and measured.step == place.step and place.kind == "loss" else place
+    first = describe_first_nonfinite(earliest, run.workload.ranks)
     if replay.differs_at:
         result = replace(result, notes=[f"The replay does not repeat the run, from {replay.differs_at.describe()}."])
     if (row := _first_origin(replay, place)) is None:
@@ -69,10 +71,6 @@ def unwritten_memory(replayer: Replayer, run: Run) -> tuple[str | None, str] | N
     return row["source"], "A tensor is read before all of it is written. Use torch.zeros, or fill it."
 
 
-def _where(run: Run, place: FirstNonfinite) -> str:
-    return f"The first NaN or infinity is at {place.describe(with_rank=run.workload.ranks > 1)}."
-
-
 def _exact_place(replayer: Replayer, run: Run) -> FirstNonfinite | None:
     place = run.first_nonfinite
     if place and place.is_exact:
@@ -87,8 +85,8 @@ def _first_origin(replay: Replay, place: FirstNonfinite) -> Row | None:
 
 
 def _step_with_nonfinite(run: Run) -> int:
-    losses = enumerate(run.losses, run.first_step)
-    return next((step for step, loss in losses if loss is not None and not math.isfinite(loss)), run.last_step)
+    step = step_of_nonfinite_loss(run.losses, run.first_step)
+    return run.last_step if step is None else step
 
 
 def _origin(row: Row) -> str:

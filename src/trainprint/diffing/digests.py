@@ -2,9 +2,8 @@
 
 from trainprint.comparison.runs import compare_runs
 from trainprint.core.diff_result import Diff, TensorError
-from trainprint.core.places import Divergence, Flip
+from trainprint.core.places import WHOLE_MODEL, Divergence, Flip
 from trainprint.diffing.side import Side
-from trainprint.diffing.wording import WHOLE_MODEL
 from trainprint.store.records import Run
 from trainprint.store.traces import StoredTrace
 

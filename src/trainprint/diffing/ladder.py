@@ -6,6 +6,7 @@ from dataclasses import replace
 from trainprint.core.diff_result import Diff, Result, TensorError
 from trainprint.core.errors import EvidenceError
 from trainprint.core.ladder import STEPS_IN_FULL, Rung, coarsest, is_sketched
+from trainprint.core.places import WHOLE_MODEL
 from trainprint.diffing import wording
 from trainprint.diffing.digests import is_cut_short, settle_by_digests
 from trainprint.diffing.locating import Finding, first_finding, is_comparable_evaluation
@@ -152,7 +153,7 @@ class _Ladder:
 
     def _with_finding(self, result: Result, finding: Finding, rung: Rung, opening: str = "") -> Diff:
         row = wording.table_row(finding.measure, rung, self._sides[1].sketches(rung))
-        first = replace(row, module=finding.module or wording.WHOLE_MODEL, source=finding.source)
+        first = replace(row, module=finding.module or WHOLE_MODEL, source=finding.source)
         if first.step and first.step > self._last_step:
             first = replace(first, step=self._last_step)
             reason = (

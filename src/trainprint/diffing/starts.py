@@ -3,6 +3,7 @@
 import math
 
 from trainprint.core.diff_result import Diff, TensorError
+from trainprint.core.places import WHOLE_MODEL
 from trainprint.core.text import counted
 from trainprint.diffing import wording
 from trainprint.diffing.distance import last_bits, length, norm_of, pooled_distance, relative, relative_error
@@ -33,7 +34,7 @@ def refuse_unlike_trainings(natives: tuple[Sketches, Sketches], pairing: Pairing
     if pair := next((each for each in pairing.other_start if each[1].pieces[0].start.kind == "weight"), None):
         one, other = (joined.pieces[0].values for joined in pair)
         start = pair[1].pieces[0].start
-        error, module = relative_error(one, other), module_of(start) or wording.WHOLE_MODEL
+        error, module = relative_error(one, other), module_of(start) or WHOLE_MODEL
         first = TensorError(start.step, "weight", start.name, module, error, last_bits(one, other), "native")
         reason = f"Most weights start alike, but '{start.name}' differs by {error:.1e} before the first step."
         return Diff("different", f"{reason} If that is meant, load the same weights in both.", first)

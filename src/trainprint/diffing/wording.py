@@ -2,13 +2,13 @@
 
 from trainprint.core.diff_result import TensorError
 from trainprint.core.ladder import Rung
+from trainprint.core.places import WHOLE_MODEL
 from trainprint.core.text import counted
 from trainprint.diffing.locating import Finding
 from trainprint.diffing.measures import Measure, module_of
 from trainprint.diffing.pairing import Pairing, Tensor
 from trainprint.store.sketches import Sketches
 
-WHOLE_MODEL = "(model)"
 SAME_START = "Give both sides one seed, or load the same weights in both."
 COMPILED_MASKS = (
     "Compiled dropout draws other masks than eager dropout, so the two sides cannot be lined up. For this comparison, "

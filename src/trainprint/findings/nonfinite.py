@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from trainprint.core.facts import Facts, NonfiniteRow
-from trainprint.core.places import FirstNonfinite
+from trainprint.core.places import FirstNonfinite, step_of_nonfinite_loss
 
 _FORWARD = ("input", "activation", "loss")
 _LATER = ("local_gradient", "gradient", "weight")
@@ -31,8 +31,7 @@ class NonfiniteSearch:
                 self._sound_steps.append(step)
 
     def first(self, rank: int, facts: Facts, first_step: int, losses: Sequence[float | None]) -> FirstNonfinite | None:
-        numbered = enumerate(losses, first_step)
-        loss_step = next((step for step, loss in numbered if loss is not None and not math.isfinite(loss)), None)
+        loss_step = step_of_nonfinite_loss(losses, first_step)
         measured_step, watched = self._step if self._is_found else None, facts.get("nonfinite")
         steps = [each for each in (loss_step, measured_step, watched and watched["step"]) if each is not None]
         if not steps:

@@ -1,7 +1,6 @@
 """Builds a run from what the processes of a job recorded."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, cast
 from trainprint.comparison.replicas import find_split, find_split_of_weights
 from trainprint.core.context import Context
 from trainprint.core.engine_settings import EngineSettings
-from trainprint.core.places import Device, Rank, ReplicaSplit
+from trainprint.core.places import Device, Rank, ReplicaSplit, step_of_nonfinite_loss
 from trainprint.core.platform import INSTALLED, UNFINISHED, FieldKind, Platform, field_kind
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.findings.evidence import RankEvidence
@@ -111,9 +110,8 @@ def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: 
         context = replace(context, relaxed_flags=[])
     elif context.relaxed_flags:
         notes.append(f"The training relaxed torch's determinism, with {' and '.join(context.relaxed_flags)}.")
-    is_nonfinite = any(each.nonfinite_weights for each in results) or any(
-        loss is not None and not math.isfinite(loss) for loss in losses
-    )
+    has_nonfinite_loss = step_of_nonfinite_loss(losses, lead.first_step) is not None
+    is_nonfinite = has_nonfinite_loss or any(each.nonfinite_weights for each in results)
     unfinished = {UNFINISHED: True} if status != "complete" and INSTALLED in lead.platform else {}
     return replace(
         draft,

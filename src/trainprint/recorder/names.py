@@ -12,8 +12,6 @@ from torch import nn
 
 from trainprint.recorder import torch_internals
 
-WHOLE_MODEL = "(model)"
-"""What the root of the first model is called, since its own path is empty."""
 Named = list[tuple[str, torch.Tensor]]
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 

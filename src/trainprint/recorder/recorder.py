@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainprint.core.places import WHOLE_MODEL
 from trainprint.core.plan import COMPILED_NOTE, Plan
 from trainprint.digests.value import DIGEST_BYTES
 from trainprint.metrics.meters import peak_device_memory, peak_host_memory
@@ -19,7 +20,7 @@ from trainprint.recorder.final_state import final_state
 from trainprint.recorder.flags import FlagWatch
 from trainprint.recorder.generators import generator_digests
 from trainprint.recorder.losses import StepLosses, as_tensors
-from trainprint.recorder.names import WHOLE_MODEL, Model, Models, Named
+from trainprint.recorder.names import Model, Models, Named
 from trainprint.recorder.nesting import tensors_in
 from trainprint.recorder.observers import Observer, StepListener
 from trainprint.recorder.platform import PlatformReader, describe_device

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainprint.comparison.alignment import step_pairs
 from trainprint.comparison.trace import Trace
+from trainprint.core.places import WHOLE_MODEL
 
 _STEPS_BEFORE, _MAX_STEPS, _MAX_LAYERS = 4, 60, 110
 # Each kind's panel, and how many parts at the end of a tensor's name are not its layer's.
@@ -71,4 +72,4 @@ def _layer(kind: str, name: str) -> tuple[str, ...]:
     if kind in ("input", "loss"):
         return ("(labels)" if name == "target" else f"({kind})",)
     parts = name.partition("[")[0].split(".")
-    return tuple(parts[: len(parts) - _PANELS[kind][1]]) or ("(model)",)
+    return tuple(parts[: len(parts) - _PANELS[kind][1]]) or (WHOLE_MODEL,)

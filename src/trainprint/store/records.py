@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,15 @@ import pyarrow as pa
 from trainprint.core.context import Context
 from trainprint.core.diff_result import Diff
 from trainprint.core.findings import Finding, not_ignored
-from trainprint.core.places import Device, Divergence, FirstNonfinite, Rank, ReplicaSplit
+from trainprint.core.places import (
+    Device,
+    Divergence,
+    FirstNonfinite,
+    Rank,
+    ReplicaSplit,
+    describe_first_nonfinite,
+    step_of_nonfinite_loss,
+)
 from trainprint.core.platform import Changes, Platform
 from trainprint.core.verdict import Next, Recurrence, Verdict
 from trainprint.core.workload_spec import WorkloadSpec
@@ -210,9 +217,8 @@ class Run(Record):
     def where_nonfinite(self) -> str:
         """A sentence on a run that holds NaN or infinity."""
         if place := self.first_nonfinite:
-            return f"The first NaN or infinity is at {place.describe(with_rank=self.workload.ranks > 1)}."
-        losses = enumerate(self.losses, self.first_step)
-        step = next((step for step, loss in losses if loss is not None and not math.isfinite(loss)), None)
+            return describe_first_nonfinite(place, self.workload.ranks)
+        step = step_of_nonfinite_loss(self.losses, self.first_step)
         return f"There is NaN or infinity in {'the weights' if step is None else f'the loss, first at step {step}'}."
 
     def rank(self, number: int) -> Rank:

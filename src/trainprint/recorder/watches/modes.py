@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from torch import nn
 
 from trainprint.core.facts import Facts
-from trainprint.recorder.names import WHOLE_MODEL, Model, Named
+from trainprint.core.places import WHOLE_MODEL
+from trainprint.recorder.names import Model, Named
 
 
 class ModeWatch:
