@@ -136,7 +136,7 @@ def any_of(kind, **others):
     return st.builds(kind, **{item.name: ... for item in fields(kind)} | others)
 
 
-OBSERVED = any_of(Observed).filter(lambda run: not (run.equal and run.miscomputed))
+OBSERVED = any_of(Observed, shows_device_fault=st.just(False)).filter(lambda run: not (run.equal and run.miscomputed))
 EVIDENCE = any_of(Evidence, runs=st.lists(OBSERVED, min_size=1, max_size=3))
 
 
@@ -153,6 +153,8 @@ def test_no_pass_without_evidence_and_no_drain_without_cause(evidence):
         assert evidence.fit_as_baseline and evidence.may_create_baseline and evidence.runs_agree
     if decision.verdict == "corrupt":
         assert evidence.strict
+    faulty = replace(evidence, runs=[*runs[:-1], replace(runs[-1], shows_device_fault=True)])
+    assert decide(faulty).verdict == "corrupt" and not needs_rerun(faulty, decide(faulty))
 
 
 def test_every_rule_has_a_verdict_and_an_allowed_drift_hides_none():

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _RECORD_FIELDS = {
     *("run", "name", "node", "status", "error", "fingerprint", "last_step", "nonfinite", "metrics", "epochs", "notes"),
-    "first_nonfinite",
+    *("first_nonfinite", "device_fault"),
 }
 
 

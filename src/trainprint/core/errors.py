@@ -24,6 +24,10 @@ class DeviceUnusableError(EvidenceError):
     """An accelerator is installed, but cannot be trained on now."""
 
 
+class DeviceFaultError(EvidenceError):
+    """The device has shown by itself that it is faulty. Raised in a training process, this drains the node."""
+
+
 class StoreError(EvidenceError):
     """The store cannot be read or written."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, Self
 
@@ -33,6 +33,24 @@ class Device:
     @property
     def is_accelerator(self) -> bool:
         return self.name not in (None, "cpu")
+
+
+@dataclass(frozen=True)
+class DeviceFault:
+    """What a run showed, with no baseline or peer, to be wrong with its hardware."""
+
+    reason: str
+    nodes: list[str] = field(default_factory=list)
+    """The hosts of the ranks that had the fault. It is empty where that is the run's own node."""
+    device: Device | None = None
+    """It is None where that is the run's own device."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(fields["reason"], fields["nodes"], Device.from_json(fields["device"]) if fields["device"] else None)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"device": self.device.to_json() if self.device else None}
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ def store_judgement(store: Store, judgement: Judgement) -> list[Check]:
 
 def _overrule(states: Mapping[str, NodeState], judged: Iterable[JudgedCase]) -> list[Clear]:
     """Lift the open faults whose bits most nodes turn out to give. A node on its own could not have known that."""
-    shared = {each.case.attempt.run.fingerprint for each in judged if each.case.is_shared_by_most_nodes}
+    shared = {each.case.attempt.run.fingerprint for each in judged if each.case.is_shared_by_most_nodes} - {None}
     clears = []
     for node, state in states.items():
         if runs := [run_id for run_id, fault in state.open_faults.items() if fault.fingerprint in shared]:
@@ -131,7 +131,10 @@ def _groups(slots: Mapping[Slot, list[Run]], reports: Reports, rerunnable: Colle
     members: dict[tuple[str, str], list[tuple[Slot, Run]]] = defaultdict(list)
     for slot, runs in slots.items():
         for run in runs:
-            if run.fingerprint:
+            if run.device_fault:
+                # It is compared with nothing, and may have ended before it knew its platform.
+                yield [Attempt(run)]
+            elif run.fingerprint:
                 members[slot.workload, key_of(run.platform)].append((slot, run))
     platforms: dict[str, list[list[tuple[Slot, Run]]]] = defaultdict(list)
     for (workload, _), group in sorted(members.items(), key=lambda item: -len({slot.node for slot, _ in item[1]})):

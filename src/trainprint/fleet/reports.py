@@ -70,7 +70,7 @@ def read_reports(
         ids = [run_id for run_id in arrivals if run_id in wanted]
         for number, run in enumerate(readable_in_threads(store.run, ids, problems), 1):
             progress(number, len(ids))
-            is_trial = run.dry or bool(run.workload.get("remedies"))
+            is_trial = (run.dry or bool(run.workload.get("remedies"))) and not run.device_fault
             if (
                 not is_trial
                 and run.run not in imported

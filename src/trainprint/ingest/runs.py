@@ -9,7 +9,7 @@ from typing import Any, cast
 from trainprint.comparison.replicas import find_split, find_split_of_weights
 from trainprint.core.context import Context
 from trainprint.core.engine_settings import EngineSettings
-from trainprint.core.places import Device, Rank, ReplicaSplit, step_of_nonfinite_loss
+from trainprint.core.places import Device, DeviceFault, Rank, ReplicaSplit, step_of_nonfinite_loss
 from trainprint.core.platform import INSTALLED, UNFINISHED, FieldKind, Platform, field_kind
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.findings.evidence import RankEvidence
@@ -24,6 +24,7 @@ from trainprint.store.records import Run, Status
 from trainprint.store.store import Store
 from trainprint.store.traces import StoredTrace, run_fingerprint
 
+_MAX_FAULTS_NAMED = 4
 _NO_STEP = (
     "no training step was seen. A script must call backward() and then update its weights, outside compiled code, in a "
     "Python that is not started with -E, -I or -S"
@@ -45,6 +46,7 @@ def ingest_run(store: Store, folder: Path, draft: Run, *, warmup: int, engine: E
     recorded = _trainers([(summary, spool) for summary, spool in processes if not summary.is_unseen_fork])
     results = [write_trace(store, summary, spool, draft.run) for summary, spool in recorded]
     run = complete_run(draft, results, warmup=warmup, engine=engine)
+    run = replace(run, device_fault=_device_fault(run, [summary for summary, _ in processes]) or draft.device_fault)
     if left := SharedPaths(folder, LEFT_BY_FIRST_RUN).read():
         run = replace(run, context=replace(run.context or Context(), left_by_first_run=sorted(left)))
     run = replace(
@@ -52,6 +54,19 @@ def ingest_run(store: Store, folder: Path, draft: Run, *, warmup: int, engine: E
     )
     evidence = [RankEvidence(each.rank.rank, each.tally, each.summary.facts) for each in results]
     return replace(run, findings=examine(run, evidence))
+
+
+def _device_fault(run: Run, summaries: list[Summary]) -> DeviceFault | None:
+    """Any process can show it, also one that never took a step."""
+    faulty = [summary for summary in summaries if summary.device_fault]
+    if not faulty:
+        return None
+    reasons = [
+        f"{f'Rank {each.rank} on {each.host}: ' if each.world_size > 1 else ''}{each.device_fault}".removesuffix(".")
+        for each in faulty[:_MAX_FAULTS_NAMED]
+    ]
+    hosts = list(dict.fromkeys(each.host for each in faulty)) if len(run.nodes) > 1 else []
+    return DeviceFault(". ".join(reasons), hosts, Device.from_json(faulty[0].device) if faulty[0].device else None)
 
 
 def _replica_split(trace: StoredTrace, summaries: list[Summary], engine: EngineSettings | None) -> ReplicaSplit | None:

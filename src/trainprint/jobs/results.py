@@ -24,12 +24,14 @@ class JobResult:
     def exit_code(self) -> int:
         if ending := self.error or self.check:
             return ending.exit_code
-        return 0 if self.run and self.run.complete else 3
+        return 0 if self.run and self.run.complete and not self.run.device_fault else 3
 
     @property
     def message(self) -> str:
         if self.check:
             return f"{self.verdict}: {self.check.reason}"
+        if self.run and self.run.device_fault:
+            return f"recorded {self.run.run}, whose device is faulty: {self.run.device_fault.reason}"
         if self.run and not self.error:
             return f"recorded {self.run.run}" if self.run.complete else f"{self.run.status}: {self.run.error}"
         return f"{self.verdict}: {self.error}"

@@ -97,7 +97,7 @@ class Soak:
             self._counts.training_seconds += sum(run.step_times_ms) / 1000
             # A script or a library that was replaced meanwhile is no fault of the device.
             changed = run.complete and self._runs[0].platform.changes_to(run.platform)
-            if changed and run.fingerprint != self._runs[0].fingerprint:
+            if run.device_fault or (changed and run.fingerprint != self._runs[0].fingerprint):
                 self._keep(execution, beside=[])
                 return False
             if not self._count(scratch, run) and self._kept[run.status] < MAX_KEPT:
@@ -110,7 +110,7 @@ class Soak:
         with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
             run = execution.store(scratch := Store(folder))
             differs = compare_runs(StoredTrace(self._store, self._reference), StoredTrace(scratch, run)).divergence
-        if differs:
+        if differs or run.device_fault:
             self._take(execution)
 
     def _count(self, store: Store, run: Run) -> bool:

@@ -22,6 +22,8 @@ class Summary:
     status: str | None = None
     """A run's status, or `refused` for a mistake in the settings or the input."""
     error: str | None = None
+    device_fault: str | None = None
+    """How the device has shown by itself that it is faulty. The run is then `corrupt`, whatever its status."""
     first_step: int = 1
     last_step: int = 0
     planned_steps: int | None = None

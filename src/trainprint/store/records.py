@@ -16,6 +16,7 @@ from trainprint.core.diff_result import Diff
 from trainprint.core.findings import Finding, not_ignored
 from trainprint.core.places import (
     Device,
+    DeviceFault,
     Divergence,
     FirstNonfinite,
     Rank,
@@ -150,6 +151,8 @@ class Run(Record):
     findings: list[Finding] | None = None
     """It is None for a run that an earlier release stored, which was never examined."""
     first_nonfinite: FirstNonfinite | None = None
+    device_fault: DeviceFault | None = None
+    """It makes the run `corrupt`, whatever its status and its bits."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "run": pa.string(),
@@ -175,6 +178,7 @@ class Run(Record):
         "replica_split": Json(ReplicaSplit.from_json),
         "context": Json(Context.from_json),
         "first_nonfinite": Json(FirstNonfinite.from_json),
+        "device_fault": Json(DeviceFault.from_json),
         "findings": Json(Finding.list_from_json),
     }
 
@@ -227,6 +231,8 @@ class Run(Record):
     @property
     def unfit_as_baseline(self) -> str | None:
         """Why this run cannot be a baseline, or None if it can."""
+        if self.device_fault:
+            return "its device showed a fault"
         if not self.complete:
             return f"its status is {self.status}"
         if self.faulted:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainprint.core.errors import EvidenceError, UsageError
+from trainprint.core.errors import DeviceFaultError, EvidenceError, UsageError
 from trainprint.core.job_dir import ANSWER, LOST_CONTACT, ROLL_CALL, JobDir, RankInfo
 from trainprint.core.plan import Plan
 from trainprint.recorder.sink import Summary
@@ -89,11 +89,18 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
             time.sleep(_LOST_CONTACT_DELAY_SECONDS)
             return LOST_CONTACT
         status, message = _failure(error)
+        fault = message if isinstance(error, DeviceFaultError) else None
         if recorder and recorder.started:
+            recorder.summary.device_fault = recorder.summary.device_fault or fault
+            # Closing touches the device, which may hang or fail again.
+            recorder.save_summary()
             recorder.close(status, message)
         else:
             own = parallelism.rank_info
-            Spool(folder).save(Summary(own.rank, own.ranks, host=own.node, status=status, error=message))
+            summary = Summary(own.rank, own.ranks, host=own.node, status=status, error=message, device_fault=fault)
+            if fault and ":" in job.settings.device:
+                summary.device = {"name": job.settings.device}
+            Spool(folder).save(summary)
         return 1
     return 0
 
@@ -143,7 +150,7 @@ def _failure(error: Exception) -> tuple[str, str]:
         return "refused", str(error)
     if isinstance(error, EvidenceError):
         print(error, file=sys.stderr)
-        return "unavailable", str(error)
+        return "crashed" if isinstance(error, DeviceFaultError) else "unavailable", str(error)
     traceback.print_exc()
     return "crashed", f"{type(error).__name__}: {error}"[:2000]
 

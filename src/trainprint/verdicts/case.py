@@ -58,7 +58,13 @@ class Case:
             observed = each.observed
             # A planted fault must not hide a real one in the rerun.
             is_real = (observed.miscomputed or not observed.replicas_agree) and not each.run.faulted
-            return is_real, not observed.replicas_agree, observed.miscomputed, not observed.equal
+            return (
+                observed.shows_device_fault,
+                is_real,
+                not observed.replicas_agree,
+                observed.miscomputed,
+                not observed.equal,
+            )
 
         return max(self.examined, key=urgency)
 
@@ -186,6 +192,11 @@ class Case:
 
 def examine(group: Group, attempt: Attempt) -> Case:
     """Compare a run and its reruns with their reference, and with each other."""
+    if any(run.device_fault for run in attempt.runs):
+        seen = [
+            Examined(run, Observed(run.complete, shows_device_fault=bool(run.device_fault))) for run in attempt.runs
+        ]
+        return Case(group, attempt, Reference(Relation.MISSING, Trust.OWN), seen)
     damage = group.damage
     if damage is None:
         try:

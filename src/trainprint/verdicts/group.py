@@ -128,12 +128,12 @@ class Group:
         return diff
 
     def built_in_fails_on(self, run: Run) -> bool:
-        """Say whether a built-in workload has an open fault on the run's device."""
+        """Say whether the run's device has an open fault that no user's setting can have caused."""
         faults = self.faults_of(run.lead_node)
         on_device = [
             run_id for run_id, check in faults.items() if check.next is Next.DRAIN and check.device == run.device
         ]
-        return any(not failed.is_users_code for failed in readable(self.store.run, on_device, []))
+        return any(run.device_fault or not run.is_users_code for run in readable(self.store.run, on_device, []))
 
     def ballots(self, attempt: Attempt) -> list[Ballot]:
         """A rerun whose platform has changed, as after an edit to the script, says nothing about this platform."""
@@ -144,7 +144,7 @@ class Group:
                 first.lead_node,
                 self._bits(run),
                 is_latest=attempt.is_latest and run is first,
-                is_complete=run.complete and not run.dry,
+                is_complete=run.complete and not run.dry and not run.device_fault,
                 is_fit_as_baseline=run.unfit_as_baseline is None,
                 is_rerun=run is not first,
             )

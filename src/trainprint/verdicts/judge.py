@@ -47,6 +47,8 @@ class JudgedCase:
     def suspects(self) -> list[str]:
         """The nodes that the evidence points to."""
         subject, split, rule = self.case.subject, self.case.split, self.decision.rule
+        if fault := subject.run.device_fault:
+            return fault.nodes or [subject.run.lead_node]
         if rule is Rule.CORRUPT and subject.comparison and subject.comparison.first_ranks:
             return nodes_of_ranks(subject.run, subject.comparison.first_ranks)
         if split and rule in (Rule.CORRUPT_REPLICA, Rule.EITHER_REPLICA):
@@ -57,12 +59,15 @@ class JudgedCase:
 
     @property
     def is_drill(self) -> bool:
-        return self.case.subject.run.is_drill(self.divergence)
+        run = self.case.subject.run
+        return run.is_drill(self.divergence) and not run.device_fault
 
     def to_check(self, check_id: str, checked: datetime) -> Check:
         case, decision, run = self.case, self.decision, self.case.subject.run
         node, device = run.lead_node, run.device
-        if decision.verdict is Verdict.CORRUPT and self.divergence:
+        if fault := run.device_fault:
+            node, device = self.suspects[0], fault.device or device
+        elif decision.verdict is Verdict.CORRUPT and self.divergence:
             node, device = self.suspects[0], run.rank(self.divergence.rank).device or device
         drill = self.is_drill
         other = next((each for each in case.attempt.runs if each is not run), None)
@@ -79,9 +84,10 @@ class JudgedCase:
             run=run.run,
             rerun=other.run if other else None,
             baseline=case.candidate.run if decision.rule is Rule.BASELINED else case.reference.run,
-            fingerprint=run.fingerprint,
+            # A majority with the same bits lifts a fault, but must not lift one that the device itself showed.
+            fingerprint=None if fault else run.fingerprint,
             device=device,
-            changes=case.group.changes,
+            changes={} if fault else case.group.changes,
             metrics=run.metrics,
             divergence=self.divergence,
             notes=notes_on(decision, case, is_drill=drill),
@@ -114,7 +120,8 @@ def judge(store: Store, attempt: Attempt, policy: Policy) -> Check | None:
     if judged.needs_rerun:
         return None
     case, subject = judged.case, judged.case.subject
-    outcomes = [] if case.damage else standard_outcomes(subject.run, case.reference_run, subject.comparison)
+    is_compared = not (case.damage or subject.run.device_fault)
+    outcomes = standard_outcomes(subject.run, case.reference_run, subject.comparison) if is_compared else []
     expectations = [asdict(outcome) for outcome in (*outcomes, *case.examined[0].expectations)]
     check = judged.to_check(new_id(), datetime.now(UTC))
     notes = [*check.notes, *notes_for_one_run(check, case, faults_of(check.node))]

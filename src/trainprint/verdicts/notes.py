@@ -18,6 +18,8 @@ def notes_on(decision: Decision, case: Case, *, is_drill: bool) -> list[str]:
     comparison = case.subject.comparison
     notes = list(dict.fromkeys(note for each in case.attempt.runs for note in each.notes))
     notes += comparison.left_out if comparison else []
+    if decision.rule is Rule.DEVICE_FAULT:
+        return notes if is_drill else [*notes, STAYS_OPEN]
     if case.damage:
         return notes
     if group.policy.needs_second_node and group.vote.voter_count == 1:

@@ -51,6 +51,9 @@ def reason(decision: Decision, case: Case) -> str:
             return " ".join(filter(None, [difference, replayed, _recurrence(decision, case)]))
         case Rule.CORRUPT_REPLICA | Rule.REPLICAS_DRIFT | Rule.REPLICAS_DIFFER | Rule.EITHER_REPLICA:
             return _replicas(decision, case)
+        case Rule.DEVICE_FAULT:
+            assert run.device_fault is not None
+            return f"The device is faulty: {run.device_fault.reason.removesuffix('.')}."
         case Rule.SLOW:
             assert group.pace is not None
             times = " and, on a rerun, ".join(f"{step_time(each.run):,.1f} ms" for each in case.examined)

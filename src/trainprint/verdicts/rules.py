@@ -18,6 +18,7 @@ class Rule(Enum):
     IS_BASELINE = auto()
     CORRUPT = auto()
     CORRUPT_REPLICA = auto()
+    DEVICE_FAULT = auto()
     SLOW = auto()
     UNMET = auto()
     NONFINITE = auto()
@@ -43,7 +44,7 @@ class Rule(Enum):
 _RULES_BY_OUTCOME = {
     (Verdict.MATCH, Next.NONE): [Rule.MATCH],
     (Verdict.BASELINED, Next.NONE): [Rule.BASELINED, Rule.IS_BASELINE],
-    (Verdict.CORRUPT, Next.DRAIN): [Rule.CORRUPT, Rule.CORRUPT_REPLICA],
+    (Verdict.CORRUPT, Next.DRAIN): [Rule.CORRUPT, Rule.CORRUPT_REPLICA, Rule.DEVICE_FAULT],
     (Verdict.SLOW, Next.DRAIN): [Rule.SLOW],
     (Verdict.UNMET, Next.REVIEW): [Rule.UNMET],
     (Verdict.NONFINITE, Next.REVIEW): [Rule.NONFINITE],
@@ -85,6 +86,8 @@ class Observed:
     slow: bool = False
     meets_expectations: bool = True
     replicas_agree: bool = True
+    shows_device_fault: bool = False
+    """The run shows by itself that its device is faulty, so it is compared with nothing."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +165,8 @@ class Decision:
     def next_action(self, suspects: Sequence[str]) -> Next:
         """A node is drained only if the evidence singles it out, and a scheduler would read its name as one node."""
         action = _OUTCOMES[self.rule][1]
-        is_singled_out = len(suspects) == 1 and is_node_name(suspects[0])
+        is_each_at_fault = len(suspects) == 1 or self.rule is Rule.DEVICE_FAULT
+        is_singled_out = is_each_at_fault and all(map(is_node_name, suspects))
         return Next.REVIEW if action is Next.DRAIN and not is_singled_out else action
 
 
@@ -176,6 +180,8 @@ def decide(evidence: Evidence) -> Decision:
 def _decide_on_bits(evidence: Evidence) -> Decision:
     """Apply the first rule that fits."""
     reference, run = evidence.reference, evidence.runs[0]
+    if any(each.shows_device_fault for each in evidence.runs):
+        return Decision(Rule.DEVICE_FAULT)
     if reference.relation is Relation.DAMAGED:
         return Decision(Rule.DAMAGED)
     if reference.trust is Trust.SUPERSEDED and not evidence.is_split:
@@ -206,7 +212,7 @@ def _decide_on_bits(evidence: Evidence) -> Decision:
 
 def needs_rerun(evidence: Evidence, decision: Decision) -> bool:
     """Say whether one more run of the same job could change the decision, or tell whether a fault recurs."""
-    if not evidence.can_rerun:
+    if not evidence.can_rerun or decision.rule is Rule.DEVICE_FAULT:
         return False
     if len(evidence.runs) > 1:
         # With no reference on this platform, a third run shows which of two is the odd one.

@@ -6,6 +6,7 @@ import time
 import torch
 from torch import nn
 
+from trainprint.core.errors import DeviceFaultError
 from trainprint.workloads.base import Batch, Dataset, Workload
 
 
@@ -33,6 +34,8 @@ class Model(nn.Module):
             points = points + int.from_bytes(os.urandom(3)) / 2**24
         if quirk == "crash" and self.calls == 3:
             raise RuntimeError("the bus fell off")
+        if quirk == "fault" and self.calls == 3:
+            raise DeviceFaultError("it has an uncorrectable ECC error")
         if quirk == "hang" and self.calls == 3:
             print("about to hang")
             time.sleep(600)
