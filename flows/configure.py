@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import shlex
-import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainprint.core.engine_settings import resolve_engine
 from trainprint.core.errors import UsageError, did_you_mean
-from trainprint.core.node_names import require_node_name
+from trainprint.core.node_names import local_node_name, require_node_name
 from trainprint.core.settings import Settings
 from trainprint.core.validation import validated
 from trainprint.flows.config_dir import check_config_dir
@@ -143,7 +142,7 @@ def _with_defaults(values: dict[str, Any], workload_name: str, script: list[str]
     if values["name"] is None:
         values["name"] = " ".join(shlex.join(script).split())[:4096] if script else workload_name
     if values["node"] is None:
-        values["node"] = socket.gethostname()
+        values["node"] = local_node_name()
     values["action"] = values["action"] or "train"
     values["precision"] = values["precision"].get("name")
     values["baseline"]["missing"] = values["baseline"]["missing"] or ("fail" if os.environ.get("CI") else "create")

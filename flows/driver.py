@@ -14,7 +14,7 @@ from trainprint.core.errors import DeviceUnusableError, EvidenceError, Trainprin
 from trainprint.core.imports import quick_imports
 from trainprint.core.progress import announce
 from trainprint.core.settings import Settings
-from trainprint.fleet.devices import on_each_device, record_if_device_unavailable
+from trainprint.fleet.devices import DeviceJob, NodeDevices
 from trainprint.flows.server import Server, health_problem, prepare_prefect
 from trainprint.jobs.results import JobResult
 from trainprint.launch.execution import Execution
@@ -60,19 +60,26 @@ class Driver:
 
         `device=all` always leaves a busy device alone. Other jobs do so only with `spare_busy_devices`.
         """
-        from trainprint.flows.chains import record_chain, run_chain
+        from trainprint.flows.chains import check_chain, record_chain, run_chain
+        from trainprint.verdicts.policy import Policy
 
         self._store.files.require_writable()
-        expanded = [(swept, job, each) for swept, job in jobs for each in on_each_device(self._store, job)]
-        for number, (swept, job, settings) in enumerate(expanded, 1):
-            overrides = swept
+        devices = NodeDevices(self._store)
+        expanded = [
+            (swept, job, each)
+            for swept, job in jobs
+            for each in (devices.jobs_for(job) if spare_busy_devices or job.device == "all" else [DeviceJob(job)])
+        ]
+        for number, (swept, job, each) in enumerate(expanded, 1):
+            overrides, settings = swept, each.settings
             if job.device == "all":
-                overrides = [*(word for word in swept if not word.startswith("device=")), f"device={settings.device}"]
+                overrides = [*(word for word in swept if not word.startswith("device=")), f"device={each.device_name}"]
             if overrides:
                 announce(f"job {number} of {len(expanded)}: {' '.join(overrides)}")
             try:
-                may_be_busy = spare_busy_devices or job.device == "all"
-                if may_be_busy and (unavailable := record_if_device_unavailable(self._store, settings)):
+                if (unavailable := devices.record_if_unavailable(each)) and judge:
+                    result = JobResult(overrides, check=check_chain(self._store, unavailable, Policy.of(settings)))
+                elif unavailable:
                     result = JobResult(overrides, run=unavailable, error=DeviceUnusableError(unavailable.error))
                 elif judge:
                     result = JobResult(overrides, check=self._run_job("run", settings, run_chain, rerun_of))

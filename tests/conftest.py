@@ -26,7 +26,7 @@ LONGEST_FILES = (
 
 switch_off_telemetry()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-for variable in ("CI", "TRAINPRINT_STORE", "PREFECT_API_URL"):
+for variable in ("CI", "TRAINPRINT_STORE", "PREFECT_API_URL", "SLURMD_NODENAME", "NODE_NAME"):
     os.environ.pop(variable, None)
 # xdist's workers inherit an environment in which the GPUs are hidden already.
 os.environ.setdefault(USERS_GPUS, os.environ.get("CUDA_VISIBLE_DEVICES", "all"))

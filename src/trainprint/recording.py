@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainprint.core.errors import StoreError, UsageError, did_you_mean
-from trainprint.core.node_names import require_node_name
+from trainprint.core.node_names import local_node_name, require_node_name
 from trainprint.core.plan import KINDS, Plan
 from trainprint.core.platform import Platform
 from trainprint.core.progress import announce
@@ -76,7 +75,7 @@ def record(
             raise UsageError(f"there is no kind '{kind}'.{did_you_mean(kind, KINDS)} The kinds: {', '.join(KINDS)}.")
     if chosen in ([], ["rng"]):
         raise UsageError("kinds needs at least one kind of tensor")
-    node = require_node_name(node or socket.gethostname())
+    node = require_node_name(node or local_node_name())
     plan = Plan("", chosen or list(KINDS), every=every, check_frequency=check_frequency, first_step=first_step)
     return Recording(models, optimizers, Store(store), plan, str(name), node, chosen)  # type: ignore[arg-type]
 

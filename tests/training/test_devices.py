@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainprint.core.errors import DeviceUnusableError, UsageError
+from trainprint.core.errors import DeviceFaultError, DeviceUnusableError, UsageError
 from trainprint.recorder.platform import describe_device
 from trainprint.training import devices
 from trainprint.training.devices import select_device
@@ -57,13 +57,17 @@ def test_cards_hidden_on_purpose_leave_the_cpu(machine, monkeypatch):
     assert select_device("auto").type == "cpu"
 
 
-def test_a_card_that_fails_its_first_kernel_is_unusable(machine, monkeypatch):
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [("out of memory", DeviceUnusableError), ("uncorrectable ECC error encountered", DeviceFaultError)],
+)
+def test_a_card_that_fails_its_first_kernel_is_faulty_only_if_it_says_so(machine, monkeypatch, words, kind):
     def fail(*args, **kwargs):
-        raise RuntimeError("uncorrectable ECC error")
+        raise RuntimeError(f"CUDA error: {words}\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1")
 
     machine(NVIDIA_GPU, reachable=1)
     monkeypatch.setattr(torch, "ones", fail)
-    with pytest.raises(DeviceUnusableError, match=r"cuda:0 is installed.*ECC"):
+    with pytest.raises(kind, match=f"cuda:0 .*{words}"):
         select_device("auto")
 
 

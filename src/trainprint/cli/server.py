@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import socket
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import print_line
 from trainprint.core.errors import UsageError
+from trainprint.core.node_names import local_node_name
 
 _WEBHOOK = "TRAINPRINT_WEBHOOK"
 
@@ -88,7 +88,7 @@ def _worker(args: argparse.Namespace) -> int:
 
     if others := [word for word in args.overrides if not word.startswith("node=")]:
         raise UsageError(f"worker takes node=NAME, and no '{others[0].partition('=')[0]}'. Jobs bring their settings.")
-    node = require_worker_name(args.overrides[-1].removeprefix("node=") if args.overrides else socket.gethostname())
+    node = require_worker_name(args.overrides[-1].removeprefix("node=") if args.overrides else local_node_name())
     url = connect(args.server)
     from trainprint.flows import pools
 

@@ -1,6 +1,7 @@
 """Finds out whether this command is one of several tasks that torchrun, mpirun or srun started."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -43,13 +44,16 @@ def find_allocation() -> Allocation | None:
     return None
 
 
+def hydra_proxy() -> psutil.Process | None:
+    """Return the process through which MPICH's mpirun started this one on this host, if it did."""
+    for ancestor in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if "--control-port" in ancestor.cmdline()[:-1]:
+                return ancestor
+    return None
+
+
 def _hydra_control_port() -> str:
     """Return the address at which mpirun listens. It identifies an MPICH launch, which no variable does."""
-    for ancestor in psutil.Process().parents():
-        try:
-            words = ancestor.cmdline()
-        except psutil.Error:
-            continue
-        if "--control-port" in words[:-1]:
-            return words[words.index("--control-port") + 1]
-    return ""
+    words = proxy.cmdline() if (proxy := hydra_proxy()) else []
+    return words[words.index("--control-port") + 1] if words else ""

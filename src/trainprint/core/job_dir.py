@@ -12,6 +12,8 @@ from typing import Any
 from trainprint.core.files import atomic_write
 
 LAYOUT, ADDRESS, ROLL_CALL, STOP, NODELIST = "layout", "address", "roll-call", "stop", "nodelist"
+STUCK = "stuck"
+"""A process of the job on this host outlived SIGKILL."""
 EXIT, ANSWER = ".exit", ".answer"
 LOST_CONTACT = 75
 """The exit status of a rank that failed only because another went away."""

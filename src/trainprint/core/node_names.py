@@ -1,11 +1,27 @@
-"""Checks that a node's name means exactly one node to a scheduler."""
+"""Finds this node's name, and checks that a name means exactly one node to a scheduler."""
 
+import os
 import re
+import socket
+from collections.abc import Mapping
 
 from trainprint.core.errors import UsageError
 from trainprint.core.text import quote
 
 _LIST_SYNTAX = re.compile(r"[\s,;*\[\]{}]")
+
+
+def local_node_name() -> str:
+    """Return the scheduler's name for this node, or else the host name."""
+    variables: Mapping[str, str] = os.environ
+    if "PMI_RANK" in variables and "SLURMD_NODENAME" in variables:
+        from trainprint.core.allocation import hydra_proxy
+
+        # MPICH hands the first host's variables to the ranks on every host. Its proxy has this host's own.
+        variables = proxy.environ() if (proxy := hydra_proxy()) else variables
+    # Outside Kubernetes, NODE_NAME may mean anything. Jenkins sets it too.
+    pods_node = variables.get("NODE_NAME") if "KUBERNETES_SERVICE_HOST" in variables else None
+    return variables.get("SLURMD_NODENAME") or pods_node or socket.gethostname()
 
 
 def is_node_name(name: str) -> bool:

@@ -34,6 +34,17 @@ class Device:
     def is_accelerator(self) -> bool:
         return self.name not in (None, "cpu")
 
+    @property
+    def key(self) -> str | None:
+        """What tells a node's devices apart. torch's names shift with the allocation, and when a card is lost."""
+        return f"{self.uuid} {self.pci}" if self.uuid else self.name
+
+    def may_be(self, other: "Device") -> bool:
+        """Tell whether this device, of which less may be known, can be the other."""
+        if self.uuid:
+            return self.key == other.key
+        return self.name in (None, other.name) or bool(self.pci and self.pci == other.pci)
+
 
 @dataclass(frozen=True)
 class DeviceFault:

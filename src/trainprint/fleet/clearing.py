@@ -4,8 +4,8 @@ import getpass
 from datetime import UTC, datetime
 
 from trainprint.core.errors import StoreError, UsageError, did_you_mean
-from trainprint.fleet.devices import forget_devices
 from trainprint.fleet.hostlist import expand
+from trainprint.fleet.inventory import forget_inventory
 from trainprint.store.fleets import Clear, add_clear
 from trainprint.store.records import new_id
 from trainprint.store.run_lists import read_judged, write_set_aside
@@ -40,7 +40,7 @@ def clear_nodes(store: Store, node_list: str, reason: str, problems: list[StoreE
     ]
     for clear in clears:
         add_clear(store, clear)
-        forget_devices(store, clear.node)
+        forget_inventory(store, clear.node)
     return clears
 
 

@@ -1,137 +1,107 @@
-"""`device=all`: which GPUs a node has, had before, and may use now. All that is known of them comes from nvidia-smi."""
+"""Turns a job into one for each GPU, and keeps it off a GPU that is faulty, missing or busy."""
 
-import json
 import os
-import shutil
-import subprocess
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from trainprint.core.errors import DamagedFileError, DeviceUnusableError, UsageError
-from trainprint.core.places import Device
+from trainprint.core.errors import DeviceFaultError, DeviceUnusableError, UsageError
+from trainprint.core.places import DeviceFault
 from trainprint.core.platform import Platform
 from trainprint.core.settings import Settings
-from trainprint.core.workload_spec import key_of
+from trainprint.fleet import pci_bus
+from trainprint.fleet.gpu_survey import Obstacle, Survey, survey_gpus
+from trainprint.launch.gpu_queries import Gpu, list_gpus
 from trainprint.store.records import Run, new_id
 from trainprint.store.store import Store
 
-_QUERY_SECONDS = 60
 # A container sees no process outside it, but does see their memory.
 _IDLE_MIB = 1024
 
 
 @dataclass(frozen=True)
-class Gpu:
-    name: str
-    """As torch numbers it."""
-    uuid: str
-    pci: str
-    used_mib: int
+class DeviceJob:
+    settings: Settings
+    needed: tuple[Gpu, ...] = ()
+    """The GPUs that must be idle and sound when the job starts."""
+    obstacle: Obstacle | None = None
+    """It is set for a job that only reports a device."""
+
+    @property
+    def device_name(self) -> str:
+        return (self.obstacle and self.obstacle.device.name) or self.settings.device
 
 
-def on_each_device(store: Store, settings: Settings) -> list[Settings]:
-    """Return one job for each GPU that the node has or once had, or one for the CPU if it never had any."""
-    if settings.device != "all":
-        return [settings]
-    if settings.engine.ranks > 1:
-        raise UsageError("device=all runs each GPU on its own, so it takes no engine.ranks")
-    # CUDA's own order is fastest first, and nvidia-smi's is the bus's.
-    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-    store.files.require_writable()
-    try:
-        gpus = visible_gpus()
-    except DeviceUnusableError:
-        count = max(1, len(_most_seen(store, settings.node)))
-    else:
-        count = max(len(gpus), len(_most_seen(store, settings.node)))
-        if gpus:
-            inventory = json.dumps([asdict(gpu) for gpu in gpus]).encode()
-            store.files.create(f"{_folder(settings.node)}/{len(gpus):04}.json", inventory)
-    names = [f"cuda:{index}" for index in range(count)] or ["auto"]
-    return [settings.model_copy(update={"device": name}) for name in names]
+class NodeDevices:
+    """The node's GPUs, which are listed once for all the jobs of a sweep."""
 
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._surveys: dict[tuple[str, bool], Survey] = {}
 
-def record_if_device_unavailable(store: Store, settings: Settings) -> Run | None:
-    """If the job's GPU is gone or busy, store a run that says so. It outdates the device's earlier passes."""
-    try:
-        _require_free(store, settings)
-    except DeviceUnusableError as error:
+    def jobs_for(self, settings: Settings) -> list[DeviceJob]:
+        """Return the job, once for each GPU under `device=all`, and one that reports each GPU that cannot run it."""
+        is_all = settings.device == "all"
+        if is_all and settings.engine.ranks > 1:
+            raise UsageError("device=all runs each GPU on its own, so it takes no engine.ranks")
+        if settings.device == "cpu":
+            return [DeviceJob(settings)]
+        # CUDA's own order is fastest first, and NVML's is the bus's.
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        if (key := (settings.node, is_all)) not in self._surveys:
+            self._surveys[key] = survey_gpus(self._store, settings.node, needs_every_gpu=is_all)
+        survey = self._surveys[key]
+        obstacles = [each for each in survey.obstacles if is_all or each.is_fault or survey.has_failed]
+        reports = [DeviceJob(settings, obstacle=each) for each in obstacles]
+        blocked = {each.device.name for each in obstacles}
+        if is_all:
+            jobs = [DeviceJob(_on(settings, gpu.name), (gpu,)) for gpu in survey.visible if gpu.name not in blocked]
+            return [*jobs, *reports] or [DeviceJob(_on(settings, "auto"))]
+        if ":" in settings.device:
+            needed = [gpu for gpu in survey.visible if gpu.name == settings.device]
+        else:
+            needed = survey.visible if settings.script else survey.visible[: settings.engine.ranks]
+        if obstacles and (not needed or any(gpu.name in blocked for gpu in needed)):
+            return reports
+        return [DeviceJob(settings, tuple(needed)), *reports]
+
+    def record_if_unavailable(self, job: DeviceJob) -> Run | None:
+        """If the job cannot run, store a run that says why. It outdates the device's earlier passes."""
+        if (obstacle := job.obstacle or self._obstacle_now(job.needed)) is None:
+            return None
         run = Run(
             run=new_id(),
-            name=settings.name,
-            node=settings.node,
+            name=job.settings.name,
+            node=job.settings.node,
             started=datetime.now(UTC),
             status="unavailable",
-            error=str(error),
-            workload=settings.identity(),
+            error=obstacle.reason,
+            workload=job.settings.identity(),
             platform=Platform(),
-            device=Device(settings.device if ":" in settings.device else None),
+            device=obstacle.device,
+            device_fault=DeviceFault(obstacle.reason) if obstacle.is_fault else None,
         )
-        store.add_run(run)
+        self._store.add_run(run)
         return run
-    return None
+
+    def _obstacle_now(self, needed: tuple[Gpu, ...]) -> Obstacle | None:
+        cards = [card for survey in self._surveys.values() for card in survey.cards]
+        # With a card that hangs, each question would wait for the whole time limit again.
+        if needed and cards and not any(card.fault and not card.is_reachable for card in cards):
+            try:
+                cards = list_gpus("nvml")
+            except (DeviceFaultError, DeviceUnusableError) as error:
+                return Obstacle.of_error(error)
+        for gpu in needed:
+            # A MIG slice has no such card: what runs on the other slices does not make it busy.
+            card = next((card for card in cards if card.uuid == gpu.uuid), Gpu())
+            if card.fault:
+                return Obstacle(gpu.describe(card.fault), gpu.device, is_fault=True)
+            used_mib = card.used_mib or (pci_bus.amd_memory_in_use_mib(gpu.pci) if gpu.pci else 0)
+            if card.processes or used_mib > _IDLE_MIB:
+                sign = f"process {card.processes[0]}" if card.processes else f"{used_mib:,} MiB in use"
+                return Obstacle(f"{gpu.name} is busy with another job ({sign}), and was left alone", gpu.device)
+        return None
 
 
-def forget_devices(store: Store, node: str) -> None:
-    for name in store.files.names(_folder(node)):
-        store.files.delete(f"{_folder(node)}/{name}")
-
-
-def visible_gpus() -> list[Gpu]:
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if allowed in ("", "-1") or not shutil.which("nvidia-smi"):
-        return []
-    rows = _query("gpu", "index", "uuid", "pci.bus_id", "memory.used")
-    if allowed is not None:
-        wanted = filter(None, map(str.strip, allowed.split(",")))
-        rows = [row for word in wanted for row in rows if row[0] == word or row[1].startswith(word)]
-    return [
-        Gpu(f"cuda:{index}", uuid, pci, int(used) if used.isdecimal() else 0)
-        for index, (_, uuid, pci, used) in enumerate(rows)
-    ]
-
-
-def _require_free(store: Store, settings: Settings) -> None:
-    if settings.device.partition(":")[0] not in ("auto", "cuda"):
-        return
-    gpus = visible_gpus()
-    if ":" in settings.device:
-        needed = [gpu for gpu in gpus if gpu.name == settings.device]
-        if not needed and len(before := _most_seen(store, settings.node)) > len(gpus):
-            present = {gpu.uuid for gpu in gpus}
-            lost = ", ".join(f"{gpu.uuid} at {gpu.pci}" for gpu in before if gpu.uuid not in present)
-            raise DeviceUnusableError(f"the node shows {len(gpus)} of the {len(before)} GPUs that it had. Gone: {lost}")
-    else:
-        needed = gpus if settings.script else gpus[: settings.engine.ranks]
-    users = {row[0]: row[1] for row in _query("compute-apps", "gpu_uuid", "pid")} if needed else {}
-    for gpu in needed:
-        if gpu.uuid in users or gpu.used_mib > _IDLE_MIB:
-            sign = f"process {users[gpu.uuid]}" if gpu.uuid in users else f"{gpu.used_mib:,} MiB in use"
-            raise DeviceUnusableError(f"{gpu.name} is busy with another job ({sign}), and was left alone")
-
-
-def _query(subject: str, *fields: str) -> list[list[str]]:
-    command = ["nvidia-smi", f"--query-{subject}={','.join(fields)}", "--format=csv,noheader,nounits"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_QUERY_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise DeviceUnusableError(f"nvidia-smi does not answer: {error}") from error
-    rows = [[cell.strip() for cell in line.split(",")] for line in done.stdout.splitlines() if line.strip()]
-    if done.returncode or any(len(row) != len(fields) for row in rows):
-        raise DeviceUnusableError(f"nvidia-smi fails: {' '.join((done.stdout + done.stderr).split())[:400]}")
-    return rows
-
-
-def _most_seen(store: Store, node: str) -> list[Gpu]:
-    names = store.files.names(_folder(node))
-    if not names:
-        return []
-    path = f"{_folder(node)}/{names[-1]}"
-    try:
-        return [Gpu(**fields) for fields in json.loads(store.read_bytes(path, 1 << 20))]
-    except (TypeError, ValueError, RecursionError) as error:
-        raise DamagedFileError(f"{store.full_path(path)} is damaged: {error}") from error
-
-
-def _folder(node: str) -> str:
-    return f"devices/{key_of({'node': node})}"
+def _on(settings: Settings, device: str | None) -> Settings:
+    return settings.model_copy(update={"device": device})

@@ -44,7 +44,7 @@ class Reports:
 
 
 def slot_of(run: Run) -> Slot:
-    return Slot(run.lead_node, run.device.name, run.workload.key)
+    return Slot(run.lead_node, run.device.key, run.workload.key)
 
 
 def read_reports(
@@ -139,10 +139,17 @@ def _by_slot(runs: list[Run]) -> dict[Slot, list[Run]]:
     def job(run: Run) -> tuple[str, str]:
         return run.lead_node, key_of(run.workload | {"ranks": None}) if run.workload.is_script else run.workload.key
 
-    known = {} if all(run.device.name for run in runs) else {job(run): slot_of(run) for run in runs if run.device.name}
+    def is_placed(run: Run) -> bool:
+        return bool(run.device.uuid or run.device.model or run.device.name == "cpu")
+
+    known = defaultdict(list)
+    for run in [] if all(map(is_placed, runs)) else runs:
+        if run.device.name:
+            known[job(run)].append(run)
     slots = defaultdict(list)
     for run in runs:
-        slots[slot_of(run) if run.device.name else known.get(job(run), slot_of(run))].append(run)
+        alike = [] if is_placed(run) else [each for each in known[job(run)] if run.device.may_be(each.device)]
+        slots[slot_of(max(reversed(alike), key=is_placed, default=run))].append(run)
     return slots
 
 

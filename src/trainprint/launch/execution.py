@@ -1,18 +1,20 @@
 """One execution of a job: its scratch folder and its processes, from the plan to the stored run."""
 
-import socket
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from trainprint.core.errors import UsageError
 from trainprint.core.experiment import SITES_FILE, Experiment
-from trainprint.core.job_dir import NODELIST, JobDir
+from trainprint.core.job_dir import NODELIST, STUCK, JobDir
+from trainprint.core.node_names import local_node_name
 from trainprint.core.overwritten import put_back
+from trainprint.core.places import Device, DeviceFault
 from trainprint.core.platform import Platform
 from trainprint.core.settings import CheckpointSettings, Settings
 from trainprint.core.signals import signals_deferred
@@ -27,11 +29,13 @@ from trainprint.launch.launchers import (
 )
 from trainprint.launch.multi_node import MultiNodeJob, multi_node_position
 from trainprint.launch.plans import make_plan
+from trainprint.launch.post_mortem import find_device_fault
 from trainprint.launch.processes import Ending
 from trainprint.launch.ranks import Launcher, Ranks
 from trainprint.launch.scratch import removed_afterwards
 from trainprint.recorder.hashing import hash_paths
 from trainprint.recorder.shared_paths import SharedPaths
+from trainprint.recorder.sink import Summary
 from trainprint.recorder.spool import SPOOL_SUFFIX, newest_step, read_summaries
 from trainprint.store.records import Run, new_id, time_of
 from trainprint.store.store import Store
@@ -217,12 +221,27 @@ class Execution:
             settings=settings.model_dump(mode="json"),
         )
         run = ingest_run(store, self.folder, draft, warmup=settings.warmup, engine=settings.engine)
+        if run.device.name is None and ":" in settings.device:
+            run = replace(run, device=Device(settings.device))
+        if not (run.complete or run.device_fault or ending is _INTERRUPTED):
+            run = replace(run, device_fault=self._device_fault(run, summaries))
         logs = {path.name: _tail(path, _LOG_BYTES_KEPT[run.complete]) for path in sorted(self.folder.glob("*.log"))}
         store.add_logs(run.run, {name: text for name, text in logs.items() if text or len(logs) > 1})
         if self._sketches and (sketches := read_job_sketches(self.folder)):
             write_sketches(store, run.run, "native", sketches)
         store.add_run(run)
         return run
+
+    def _device_fault(self, run: Run, summaries: list[Summary]) -> DeviceFault | None:
+        """Examine this host's GPUs, if the training that failed ran on it."""
+        engine, names = self.settings.engine, (self.settings.node, local_node_name())
+        here = [summary for summary in summaries if summary.host in names]
+        may_be_elsewhere = (engine.name == "slurm" or engine.hostfile) and self.multi_node_job is None
+        if self.settings.device == "cpu" or (may_be_elsewhere and not here):
+            return None
+        devices = [Device.from_json(summary.device) for summary in here if summary.device]
+        fault = find_device_fault(devices, is_stuck=JobDir(self.folder).has(STUCK))
+        return replace(fault, nodes=[here[0].host]) if fault and here and len(run.nodes) > 1 else fault
 
     def _start(self) -> Launcher:
         settings, plan = self.settings, self.plan
@@ -274,7 +293,7 @@ class Execution:
 
 def _node(settings: Settings, hosts: list[str]) -> str:
     """Return the host of the first rank, which need not be where the command ran, unless the user named the node."""
-    is_named = settings.node != socket.gethostname() and settings.node not in hosts
+    is_named = settings.node != local_node_name() and settings.node not in hosts
     return settings.node if settings.engine.name == "single" or is_named or not hosts else hosts[0]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -13,9 +14,17 @@ from typing import Literal
 import psutil
 
 from trainprint.core.errors import UsageError
+from trainprint.core.job_dir import STUCK, JobDir
 from trainprint.core.plan import JOB_VARIABLE
+from trainprint.core.progress import announce
 
 _GRACE_SECONDS = 3
+STUCK_SECONDS = 60
+"""A killed process may need a while to free its memory. One that is still there after this long is abandoned."""
+# The kernel functions in which a process waits for a file system. A server that is away is no fault of a GPU.
+_FILE_SYSTEM_WAIT = re.compile(
+    r"rpc|nfs|lustre|ceph|fuse|gpfs|cxiWait|folio_wait|wait_on_page|io_schedule|request_wait_answer"
+)
 SCRIPT_GRACE_SECONDS = 10
 """A script may save a checkpoint on SIGTERM. Slurm allows 30 s, in which the run must be stored too."""
 
@@ -73,10 +82,16 @@ class Launch:
             with contextlib.suppress(psutil.Error):
                 leader = psutil.Process(self._process.pid)
                 marked += [leader, *leader.children(recursive=True)]
-        end_processes(marked, self._grace_seconds)
+        survivors = end_processes(marked, self._grace_seconds)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        survivors = _wait_until_gone(survivors, STUCK_SECONDS)
+        if survivors:
+            announce(f"process {survivors[0].pid} did not end on SIGKILL, and is left behind")
+        if not all(map(_waits_for_a_file_system, survivors)):
+            JobDir(self._folder).post(STUCK)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0 if survivors else _GRACE_SECONDS)
         if self._process.stdin:
             self._process.stdin.close()
 
@@ -104,16 +119,32 @@ def _processes_of(folder: Path) -> list[psutil.Process]:
     return list(filter(is_marked, psutil.process_iter()))
 
 
-def end_processes(processes: list[psutil.Process], grace_seconds: float = _GRACE_SECONDS) -> None:
-    """Send SIGTERM once to each process, and SIGKILL to those that remain after a few seconds."""
+def end_processes(processes: list[psutil.Process], grace_seconds: float = _GRACE_SECONDS) -> list[psutil.Process]:
+    """Send SIGTERM once to each process, and SIGKILL to those that remain after a few seconds. Return the rest."""
     processes = list(dict.fromkeys(processes))
     for number in (signal.SIGTERM, signal.SIGKILL):
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
-        deadline = time.monotonic() + grace_seconds
-        while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        processes = _wait_until_gone(processes, grace_seconds)
+    return processes
+
+
+def _wait_until_gone(processes: list[psutil.Process], seconds: float) -> list[psutil.Process]:
+    deadline = time.monotonic() + seconds
+    while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return processes
+
+
+def _waits_for_a_file_system(process: psutil.Process) -> bool:
+    try:
+        return any(
+            _FILE_SYSTEM_WAIT.search(path.read_text()) for path in Path(f"/proc/{process.pid}").glob("task/*/wchan")
+        )
+    except OSError:
+        # It has ended just now.
+        return True
 
 
 def describe_exit(code: int) -> str:
@@ -125,6 +156,7 @@ def describe_exit(code: int) -> str:
 
 def _is_alive(process: psutil.Process) -> bool:
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        # A process reads as a zombie once its first thread has ended, though a driver may hold on to another.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.Error:
         return False

@@ -15,9 +15,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from trainprint.core.job_dir import EXIT, LAYOUT, JobDir, Layout, RankInfo
+from trainprint.core.node_names import local_node_name
 from trainprint.core.plan import JOB_VARIABLE
 
 _POLL_SECONDS = 0.2
+_KILL_SECONDS = 30
 # Where each launcher puts the rank, the local rank and the number of local ranks.
 _RANK_VARIABLES = {
     "torchrun": ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
@@ -49,7 +51,9 @@ def supervise(folder: Path, rank: int, local_rank: int, local_ranks: int) -> boo
                 code = child.wait(_POLL_SECONDS)
     finally:
         child.kill()
-        child.wait()
+        # A hung driver can keep a killed process for ever.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_KILL_SECONDS)
     # A launcher that stops a job signals the rank as well as its supervisor.
     code = None if signals else code
     with contextlib.suppress(OSError):
@@ -70,7 +74,9 @@ def supervisor_command(folder: Path, launcher: str) -> list[str]:
 def _rank_info(layout: Layout, rank: int, local_rank: int, local_ranks: int) -> RankInfo:
     if hosts := layout.hosts:
         local_rank, local_ranks = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-    node = layout.node if socket.gethostname() == layout.host else socket.gethostname()
+    # A command on a login node knows only the host name, also where that host is one of the job's nodes.
+    is_named = socket.gethostname() == layout.host != layout.node
+    node = layout.node if is_named else local_node_name()
     return RankInfo(rank, layout.ranks, local_rank, local_ranks, node, layout.rendezvous)
 
 

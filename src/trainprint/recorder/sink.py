@@ -1,10 +1,10 @@
 """Where a recorder sends what it sees: blocks of digests, and a summary of its process."""
 
-import socket
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from trainprint.core.facts import Facts
+from trainprint.core.node_names import local_node_name
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Summary:
     world_size: int = 1
     local_ranks: int | None = None
     """How many ranks to expect, where the others run on hosts that this job does not see."""
-    host: str = field(default_factory=socket.gethostname)
+    host: str = field(default_factory=local_node_name)
     status: str | None = None
     """A run's status, or `refused` for a mistake in the settings or the input."""
     error: str | None = None

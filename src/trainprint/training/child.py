@@ -43,6 +43,7 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
     from trainprint.sketches.alterations import alter_process
     from trainprint.sketches.sketcher import Sketcher
     from trainprint.store import parquet
+    from trainprint.training.devices import is_hardware_error
     from trainprint.training.group import is_lost_contact
     from trainprint.training.job import DATA_FILE, Job
     from trainprint.training.loop import Training
@@ -89,7 +90,8 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
             time.sleep(_LOST_CONTACT_DELAY_SECONDS)
             return LOST_CONTACT
         status, message = _failure(error)
-        fault = message if isinstance(error, DeviceFaultError) else None
+        fault = message.partition("\n")[0] if is_hardware_error(error) else None
+        fault = message if isinstance(error, DeviceFaultError) else fault
         if recorder and recorder.started:
             recorder.summary.device_fault = recorder.summary.device_fault or fault
             # Closing touches the device, which may hang or fail again.

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 
-from trainprint.core.errors import DeviceUnusableError, UsageError
+from trainprint.core.errors import DeviceFaultError, DeviceUnusableError, UsageError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 _NVIDIA, _AMD, _INTEL = "0x10de", "0x1002", "0x8086"
 _DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"
+_HARDWARE_ERROR = re.compile(r"uncorrectable (ECC|NVLink) error")
 _VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
@@ -40,8 +41,15 @@ def select_device(setting: str, local_rank: int = 0) -> torch.device:
         torch.accelerator.set_device_index(index)
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as error:
+        if is_hardware_error(error):
+            raise DeviceFaultError(f"{device} reports: {str(error).splitlines()[0]}") from error
         raise DeviceUnusableError(f"{device} is installed, but cannot be used: {error}") from error
     return device
+
+
+def is_hardware_error(error: BaseException) -> bool:
+    """Tell whether CUDA or HIP has reported an error that no program can cause."""
+    return isinstance(error, RuntimeError) and _HARDWARE_ERROR.search(str(error)) is not None
 
 
 def _require_no_unreachable_gpu(accelerator: torch.device | None) -> None:

@@ -19,7 +19,7 @@ from trainprint.core.errors import UsageError
 from trainprint.core.job_dir import ADDRESS, JobDir, RankInfo
 from trainprint.core.settings import Settings
 from trainprint.digests.logical_bytes import unobserved
-from trainprint.training.devices import select_device
+from trainprint.training.devices import is_hardware_error, select_device
 from trainprint.training.parallelism import Parallelism
 
 T = TypeVar("T")
@@ -135,6 +135,5 @@ class DataParallel(Group):
 
 
 def is_lost_contact(error: Exception) -> bool:
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and any(words in str(error) for words in _PEER_GONE)
-    )
+    is_peer_gone = isinstance(error, RuntimeError) and any(words in str(error) for words in _PEER_GONE)
+    return (isinstance(error, dist.DistError) or is_peer_gone) and not is_hardware_error(error)

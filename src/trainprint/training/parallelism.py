@@ -1,12 +1,12 @@
 """The hooks through which an engine takes part in the training loop. The base class is a single process."""
 
-import socket
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from trainprint.core.job_dir import RankInfo
+from trainprint.core.node_names import local_node_name
 from trainprint.recorder.recorder import Recorder
 from trainprint.training.devices import select_device
 from trainprint.workloads.base import Workload
@@ -21,7 +21,7 @@ class Parallelism:
     """Whether a resumed training must first run a backward pass, because the first decides how later ones reduce."""
 
     def __init__(self, rank_info: RankInfo | None = None, trainers: int = 1) -> None:
-        self.rank_info = rank_info or RankInfo(0, 1, 0, 1, socket.gethostname())
+        self.rank_info = rank_info or RankInfo(0, 1, 0, 1, local_node_name())
         self.trainers = trainers
         """The number of ranks that share a batch."""
 

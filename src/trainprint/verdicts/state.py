@@ -96,7 +96,12 @@ def _apply(state: NodeState, check: Check) -> None:
     elif state.last_clear is None or check.check > state.last_clear.clear:
         # A row that only said that the node was silent has no workload, and any later verdict ends it.
         state.latest.pop(("", None), None)
-        state.latest[check.name, check.device.name] = check
+        # So does a verdict on a run that failed before it knew its device.
+        for key in [
+            key for key, old in state.latest.items() if key[0] == check.name and old.device.may_be(check.device)
+        ]:
+            del state.latest[key]
+        state.latest[check.name, check.device.key] = check
 
 
 def _fleet_checks(
