@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from trainprint.core.errors import DamagedFileError, StoreError, TrainprintError, UsageError
 from trainprint.core.progress import announce
+from trainprint.core.settings import Expectations
 from trainprint.core.verdict import Verdict
 from trainprint.datasets.cache import PreparedData
 from trainprint.diffing.drift import diff_if_first_to_drift
@@ -39,7 +40,9 @@ def record_chain(execution: Execution, store: Store) -> Run:
 def run_chain(execution: Execution, store: Store) -> Check:
     settings, policy = execution.settings, Policy.of(execution.settings)
     data = prepare_data(settings, store)
-    suites.get_ready(settings.expectations)
+    # The probe has no standard expectations, and the library takes seconds to load.
+    if not settings.is_probe or settings.expectations != Expectations():
+        suites.get_ready(settings.expectations)
     with store.holding_new_runs():
         check = _train_until_judged(execution, store, data, policy)
         if settings.duration:
@@ -55,7 +58,7 @@ def check_chain(store: Store, run: Run, policy: Policy) -> Check:
 
 
 def _train_until_judged(execution: Execution, store: Store, data: PreparedData | None, policy: Policy) -> Check:
-    run_ids = [_record(execution, store, data, "training")]
+    run_ids = [_record(execution, store, data, "probing" if execution.settings.is_probe else "training")]
     while (check := check_against_baseline(store, run_ids, policy, can_rerun=True)) is None:
         if len(run_ids) > 1:
             announce("the two runs disagree, so a third will break the tie")

@@ -46,7 +46,9 @@ def read_jobs(args: argparse.Namespace, defaults: Sequence[str] = ()) -> Jobs:
     own = [*(f"{key}={value}" for key, value in flags.items() if value), *own]
     given = set(map(key_of_override, own))
     overrides = [*(word for word in defaults if key_of_override(word) not in given), *own]
-    return configure_sweep(overrides, script=args.script, config_dir=args.config_dir, sweep=args.multirun)
+    return configure_sweep(
+        overrides, script=getattr(args, "script", ()), config_dir=args.config_dir, sweep=args.multirun
+    )
 
 
 def read_check_settings(args: argparse.Namespace, defaults: Sequence[str] = ()) -> "Settings":

@@ -1,14 +1,16 @@
-"""`run` and `record`."""
+"""`run`, `probe` and `record`."""
 
 import argparse
 import sys
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trainprint.cli.jobs import add_job_arguments, print_settings, read_jobs
+from trainprint.cli.jobs import add_job_arguments, add_overrides, print_settings, read_jobs
 from trainprint.cli.output import Commands, add_command, console, emit
 from trainprint.cli.tables import print_table
 from trainprint.cli.verdict_view import draw_check, draw_epochs, draw_log_end, draw_run, print_headline, print_paragraph
+from trainprint.core.errors import UsageError
 from trainprint.core.findings import Finding
 from trainprint.core.text import counted
 from trainprint.core.verdict import worst
@@ -29,15 +31,25 @@ _RECORD_FIELDS = {
 def register(commands: Commands) -> None:
     summary = "Train, fingerprint every tensor, and compare the run with its baseline."
     add_job_arguments(add_command(commands, "run", partial(_run_jobs, judge=True), summary))
+    summary = "Check this machine with arithmetic whose right answers are known. It needs no baseline."
+    probe = add_command(commands, "probe", _probe, summary)
+    add_overrides(probe, "device=all, duration=10m or engine.ranks=8")
+    probe.set_defaults(multirun=False, cfg=False, model=None, enable_determinism=False, deterministic_seed=None)
     summary = "Train and store a run, without a verdict."
     add_job_arguments(add_command(commands, "record", partial(_run_jobs, judge=False), summary))
 
 
-def _run_jobs(args: argparse.Namespace, *, judge: bool) -> int:
+def _probe(args: argparse.Namespace) -> int:
+    if any(word.lstrip("+").startswith("workload=") for word in args.overrides):
+        raise UsageError("the probe is a workload itself. For another one, use 'trainprint run'.")
+    return _run_jobs(args, judge=True, defaults=["workload=probe", "orchestrator=none"])
+
+
+def _run_jobs(args: argparse.Namespace, *, judge: bool, defaults: Sequence[str] = ()) -> int:
     from trainprint.flows.driver import Driver
     from trainprint.store.store import Store
 
-    jobs = read_jobs(args)
+    jobs = read_jobs(args, defaults)
     if args.cfg:
         return print_settings(args, jobs)
     store, results = Store(args.store), []

@@ -55,13 +55,22 @@ class DeviceFault:
     """The hosts of the ranks that had the fault. It is empty where that is the run's own node."""
     device: Device | None = None
     """It is None where that is the run's own device."""
+    is_shared: bool = False
+    """It lies between the ranks, as in a link, so any one of `nodes` may be the cause."""
+    place: "Divergence | None" = None
+    is_planted: bool = False
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(fields["reason"], fields["nodes"], Device.from_json(fields["device"]) if fields["device"] else None)
+        device = None if fields["device"] is None else Device.from_json(fields["device"])
+        place = fields["place"] and Divergence.from_json(fields["place"])
+        return cls(fields["reason"], fields["nodes"], device, fields["is_shared"], place, fields["is_planted"])
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"device": self.device.to_json() if self.device else None}
+        return vars(self) | {
+            "device": self.device and self.device.to_json(),
+            "place": self.place and self.place.to_json(),
+        }
 
 
 @dataclass(frozen=True)

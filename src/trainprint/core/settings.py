@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from trainprint.core.durations import seconds_in
 from trainprint.core.engine_settings import EngineSettings
 from trainprint.core.findings import Code
+from trainprint.core.probe_result import PROBE_TARGET
 from trainprint.core.workload_spec import WorkloadSpec
 
 Count = Annotated[int, Field(ge=1, le=10**9, strict=True)]
@@ -180,6 +181,24 @@ class Settings(Section):
             raise ValueError(f"the workload '{self.workload.name}' has nothing to train. Use action=infer")
         return self
 
+    @model_validator(mode="after")
+    def _require_nothing_of_a_training_from_the_probe(self) -> Self:
+        asked = {
+            "epochs": self.epochs,
+            "calibrate": self.calibrate,
+            "init_from": self.init_from,
+            "resume": self.resume,
+            "checkpoint.dir": self.checkpoint.dir,
+            "engine=ps": self.engine.name == "ps",
+        }
+        if self.is_probe and (name := next((name for name, value in asked.items() if value), None)):
+            raise ValueError(f"the probe trains no model, so it takes no {name}")
+        return self
+
+    @property
+    def is_probe(self) -> bool:
+        return self.workload is not None and self.workload.target == PROBE_TARGET
+
     def as_overridable(self) -> dict[str, Any]:
         """Return the settings with each value under the key that overrides it."""
         values = self.model_dump(mode="json")
@@ -199,6 +218,7 @@ class Settings(Section):
                 "precision": self.precision,
                 "epochs": self.epochs,
                 "batch_size": self.batch_size,
+                **({"known_answers": True} if self.is_probe else {}),
                 **self.engine.identity(),
             }
         return WorkloadSpec.describe(

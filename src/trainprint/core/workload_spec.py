@@ -52,6 +52,11 @@ class WorkloadSpec(dict[str, Any]):
         return "script" in self
 
     @property
+    def is_probe(self) -> bool:
+        """Its right answers are known, so it has no baseline."""
+        return bool(self.get("known_answers"))
+
+    @property
     def is_strict(self) -> bool:
         return self.get("determinism") == "strict"
 

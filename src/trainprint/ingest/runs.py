@@ -15,6 +15,7 @@ from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.findings.evidence import RankEvidence
 from trainprint.findings.examine import examine
 from trainprint.findings.nonfinite import earliest
+from trainprint.ingest.probes import with_probe_result
 from trainprint.ingest.traces import RankResult, write_trace
 from trainprint.metrics.summary import summarize_times
 from trainprint.recorder.shared_paths import LEFT_BY_FIRST_RUN, SharedPaths
@@ -47,6 +48,7 @@ def ingest_run(store: Store, folder: Path, draft: Run, *, warmup: int, engine: E
     results = [write_trace(store, summary, spool, draft.run) for summary, spool in recorded]
     run = complete_run(draft, results, warmup=warmup, engine=engine)
     run = replace(run, device_fault=_device_fault(run, [summary for summary, _ in processes]) or draft.device_fault)
+    run = with_probe_result(store, run, [summary for summary, _ in processes])
     if left := SharedPaths(folder, LEFT_BY_FIRST_RUN).read():
         run = replace(run, context=replace(run.context or Context(), left_by_first_run=sorted(left)))
     run = replace(

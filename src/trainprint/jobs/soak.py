@@ -9,6 +9,8 @@ from datetime import UTC, datetime
 from time import monotonic
 
 from trainprint.comparison.runs import compare_runs
+from trainprint.core.places import Divergence
+from trainprint.core.probe_result import ProbeError
 from trainprint.core.verdict import Next, Verdict, worst
 from trainprint.datasets.cache import PreparedData
 from trainprint.jobs.fault_rate import Counts
@@ -41,7 +43,7 @@ class Soak:
     def _count_first_runs(self) -> None:
         store, first = self._store, self._worst
         self._runs = [store.run(run_id) for run_id in (first.run, first.rerun) if run_id]
-        if first.verdict in _REPEATABLE:
+        if first.verdict in _REPEATABLE or (first.verdict is Verdict.CORRUPT and _is_whole_probe(self._runs[0])):
             self._reference = self._runs[0]
         elif first.verdict is Verdict.CORRUPT and first.baseline and not first.changes:
             self._reference = store.run(first.baseline)
@@ -49,7 +51,8 @@ class Soak:
             return
         for run in self._runs:
             # Where these runs only agree with each other, the first of them was compared with nothing.
-            is_uncompared = run is self._reference and first.verdict not in (Verdict.MATCH, Verdict.SLOW)
+            is_compared = first.verdict in (Verdict.MATCH, Verdict.SLOW) or run.workload.is_probe
+            is_uncompared = run is self._reference and not is_compared
             if is_uncompared or self._count(store, run):
                 self._healthy.append(run)
             else:
@@ -97,7 +100,9 @@ class Soak:
             self._counts.training_seconds += sum(run.step_times_ms) / 1000
             # A script or a library that was replaced meanwhile is no fault of the device.
             changed = run.complete and self._runs[0].platform.changes_to(run.platform)
-            if run.device_fault or (changed and run.fingerprint != self._runs[0].fingerprint):
+            if (run.device_fault and not _is_whole_probe(run)) or (
+                changed and run.fingerprint != self._runs[0].fingerprint
+            ):
                 self._keep(execution, beside=[])
                 return False
             if not self._count(scratch, run) and self._kept[run.status] < MAX_KEPT:
@@ -110,23 +115,28 @@ class Soak:
         with tempfile.TemporaryDirectory(prefix="trainprint-") as folder:
             run = execution.store(scratch := Store(folder))
             differs = compare_runs(StoredTrace(self._store, self._reference), StoredTrace(scratch, run)).divergence
-        if differs or run.device_fault:
+        if run.device_fault or (differs and not run.workload.is_probe):
             self._take(execution)
 
     def _count(self, store: Store, run: Run) -> bool:
         """Count one run, and return whether it has the right bits."""
         reference, counts = self._reference, self._counts
         assert reference is not None
-        comparison = compare_runs(StoredTrace(self._store, reference), StoredTrace(store, run))
-        place = comparison.divergence
+        place: ProbeError | Divergence | None
+        if run.workload.is_probe:
+            errors = run.probe.errors if run.probe else []
+            is_right, place = run.complete and not errors, min(errors, key=lambda error: error.step, default=None)
+        else:
+            comparison = compare_runs(StoredTrace(self._store, reference), StoredTrace(store, run))
+            is_right, place = comparison.equal, comparison.divergence
         if not run.complete:
             counts.unfinished += 1
         if run.complete or place:
             counts.runs += 1
-            if not comparison.equal:
+            if not is_right:
                 counts.differed += 1
             counts.steps += max(1, (place.step if place else run.last_step) - run.first_step + 1)
-        return comparison.equal
+        return is_right
 
     def _keep(self, execution: Execution, beside: list[Run]) -> None:
         run = execution.store(self._store)
@@ -135,3 +145,8 @@ class Soak:
         check = judge(self._store, Attempt(run, beside), self._policy)
         assert check is not None
         self._worst = worst(sorted([self._worst, check], key=lambda each: each.drill))
+
+
+def _is_whole_probe(run: Run) -> bool:
+    """A device that only gave wrong answers can be soaked further, to find how often it does."""
+    return run.complete and run.probe is not None and bool(run.probe.faults)

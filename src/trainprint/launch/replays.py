@@ -17,6 +17,8 @@ def why_not_replayable(store: Store, run: Run) -> str | None:
     """Return the end of a sentence about the run, or None if trainprint may run its job."""
     if run.settings is None:
         return "was recorded inside its own loop"
+    if run.workload.is_probe:
+        return "is a run of the probe, which draws fresh problems each time and saves a script of any that fails"
     if store.files.exists(f"imported/{run.run}") and not _is_built_in(run.settings):
         return "was imported, and trainprint runs no code that an archive names"
     return None

@@ -102,7 +102,8 @@ def _windows(images: Integers) -> list[Integers]:
 def _correlate(images: Integers, weight: Integers) -> Integers:
     parts = zip(_windows(images), _SHIFTS, strict=True)
     terms = [np.einsum("nchw,fc->nfhw", window, weight[:, :, row, column]) for window, (row, column) in parts]
-    return np.stack(terms).sum(0, dtype=np.int64)
+    total: Integers = np.sum(terms, axis=0)
+    return total
 
 
 def convolution_cases(device: torch.device) -> Iterator[Case]:

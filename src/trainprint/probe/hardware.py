@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from trainprint.probe.problem import Format
+from trainprint.probe.problem import Case, Format
+from trainprint.probe.wrong_answers import Kind
 
 PROVEN_FAMILIES = {
     "x86_64 CPU": "AMD EPYC, torch 2.13",
+    "x86_64 CPU collectives": "gloo, torch 2.13",
 }
 """Where the probe has passed on real hardware. Elsewhere, a steady error may be the probe's own, and drains nothing."""
 
@@ -24,6 +26,22 @@ def family_of(device: torch.device) -> str:
     if torch.version.hip:
         return f"AMD {_rocm_architecture(device)}"
     return "NVIDIA sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+def why_not_a_fault(kind: Kind, case: Case, device: torch.device) -> str | None:
+    """Return why an error of this kind does not show that the hardware is faulty, or None if it does."""
+    if kind is Kind.ROUNDING:
+        return (
+            "The error is as small as rounding, so a library may be computing in a narrower format than was asked for. "
+            "Look for a setting such as NVIDIA_TF32_OVERRIDE or ONEDNN_DEFAULT_FPMATH_MODE, and probe a like node."
+        )
+    family = family_of(device) + (" collectives" if case.executions else "")
+    if kind is Kind.STEADY and family not in PROVEN_FAMILIES:
+        return (
+            f"The probe has not yet passed on real hardware of this family ({family}), so every such device may give "
+            "this answer. Probe a like node."
+        )
+    return None
 
 
 def why_unsupported(format_name: str, device: torch.device) -> str | None:

@@ -81,6 +81,8 @@ class Case:
     unsupported: str | None = None
     """Why the device cannot run it."""
     fills_memory: bool = False
+    executions: int | None = None
+    """It is set for a collective, which every rank must execute equally often, whatever each of them finds."""
 
     @property
     def name(self) -> str:

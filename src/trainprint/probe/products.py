@@ -134,7 +134,7 @@ def _variants(each: Format, device: torch.device) -> Iterator[tuple[str, Product
     output = FP32 if each is TF32 else each
     # These widths fill the accumulator with no zero among the terms.
     dense = FP32_BITS - (inner if output is FP32 else inner // 4).bit_length() + 1
-    wide, narrow = min(each.bits, dense - 2), dense - min(each.bits, dense - 2)
+    wide, narrow = min(each.bits, dense - 4), dense - min(each.bits, dense - 4)
     both, flipped = ("transposed", "transposed"), ("transposed", "contiguous")
     base = Product((each, each), output, (rows, inner, columns), (dense - dense // 2, dense // 2), FP32_BITS)
     yield "square", base, 1
@@ -153,7 +153,7 @@ def _variants(each: Format, device: torch.device) -> Iterator[tuple[str, Product
     # Edges and single rows have kernels of their own. These sums are exact even with a 16-bit accumulator.
     small = replace(base, bits=(2, 2), bound=BF16.bits)
     yield "odd sizes", replace(small, shape=(rows // 2 - 3, inner - 5, columns // 2 + 7)), 0.25
-    yield "one row", replace(small, shape=(1, inner, columns * 2), bits=(1, 1)), 0.25
+    yield "one row", replace(small, shape=(1, inner, columns * 2)), 0.25
 
 
 def _fp8_variants(device: torch.device) -> Iterator[tuple[str, Product]]:
@@ -162,9 +162,9 @@ def _fp8_variants(device: torch.device) -> Iterator[tuple[str, Product]]:
     # FP8 kernels take only this layout.
     layouts = ("contiguous", "transposed")
     for variant, formats, output, bits, is_fast in [
-        ("dense", (e4m3, e4m3), BF16, (1, 2), False),
+        ("narrow operands", (e4m3, e4m3), BF16, (2, 2), False),
         ("widest operands", (e4m3, e4m3), BF16, (4, 4), False),
-        ("fast accumulation", (e4m3, e4m3), BF16, (2, 1), True),
+        ("fast accumulation", (e4m3, e4m3), BF16, (2, 2), True),
         ("e5m2 gradient", (e5m2, e4m3), BF16, (3, 2), False),
         ("to fp32", (e4m3, e4m3), FP32, (3, 3), False),
     ]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from time import perf_counter
 
@@ -21,7 +21,8 @@ _SHARE_OF_FREE_MEMORY = 0.8
 _HOST_BYTES_FILLED = 1 << 26
 _REPEATS_AFTER_AN_ERROR = 3
 _NO_KERNEL = ("No available kernel", "No viable backend", "not implemented for")
-_turns = count()
+# The ranks of one host should not all start on the same core.
+_turns = count(os.getpid())
 
 
 @dataclass
@@ -31,6 +32,9 @@ class Trial:
     skipped: str | None = None
     wrong: WrongAnswer | None = None
     executions: int = 0
+    wrong_executions: int = 0
+    wrong_slices: list[int] = field(default_factory=list)
+    """For a collective, the indices along the first axis at which any execution was wrong."""
     computing_seconds: float = 0.0
     comparing_seconds: float = 0.0
 
@@ -54,19 +58,23 @@ class _Executions:
         self._trial, self._problem, self._device = trial, trial.problem, device
         self._operands = [operand.on(device) for operand in trial.problem.operands]
         self._answer = trial.problem.answer.on(device)
-        self._right = 0
         self._wait()
 
     def run_until(self, deadline: float) -> None:
         trial, size = self._trial, self._answer.nbytes
+        if trial.case.executions:
+            if wrong := self._run_batch(trial.case.executions):
+                trial.wrong = self._examine(wrong, None)
+                trial.wrong_slices = sorted({row for each in wrong for row in _wrong_slices(each)})
+            return
         batch = most = max(1, self._bytes_to_fill() // size)
         if not trial.case.fills_memory:
             batch, most = 1, max(1, min(_MAX_BATCH_BYTES // size, most // 4))
         while True:
             began = perf_counter()
             with _on_next_core(self._device) as core:
-                if (flipped := self._run_batch(batch)) is not None:
-                    trial.wrong = self._examine(flipped, core)
+                if wrong := self._run_batch(batch)[:_REPEATS_AFTER_AN_ERROR]:
+                    trial.wrong = self._examine(wrong + self._run_batch(_REPEATS_AFTER_AN_ERROR), core)
                     return
             now = perf_counter()
             if now + (now - began) / 2 > deadline:
@@ -78,8 +86,8 @@ class _Executions:
         free = free_memory(self._device)
         return _HOST_BYTES_FILLED if free is None else int(free * _SHARE_OF_FREE_MEMORY)
 
-    def _run_batch(self, size: int) -> torch.Tensor | None:
-        """Return the wrong bits of the first execution that has any."""
+    def _run_batch(self, size: int) -> list[torch.Tensor]:
+        """Return the wrong bits of each execution that has any."""
         trial, problem, began = self._trial, self._problem, perf_counter()
         outputs = [problem.operator(*self._operands, **problem.options) for _ in range(size)]
         self._wait()
@@ -91,8 +99,8 @@ class _Executions:
         trial.executions += size
         trial.computing_seconds += computed - began
         trial.comparing_seconds += perf_counter() - computed
-        self._right += size - len(wrong)
-        return wrong[0] if wrong else None
+        trial.wrong_executions += len(wrong)
+        return wrong
 
     def _take_difference(self, output: torch.Tensor) -> torch.Tensor:
         """Work in place. The memory is used again, and an element that a kernel fails to write must not be right."""
@@ -110,18 +118,21 @@ class _Executions:
         is_sign_alone = flipped == torch.iinfo(flipped.dtype).min
         return flipped.masked_fill_(is_sign_alone & (self._answer == 0), 0)
 
-    def _examine(self, flipped: torch.Tensor, core: int | None) -> WrongAnswer:
-        repeats = [self._run_batch(1) for _ in range(_REPEATS_AFTER_AN_ERROR)]
-        varies = any(each is not None and not torch.equal(each, flipped) for each in repeats)
-        trial = self._trial
-        wrong = examine(trial.case, self._problem, flipped, was_right=self._right > 0, varies=varies)
-        where = "" if core is None else f", the first on CPU core {core}"
-        counts = f"{trial.executions - self._right:,} of {trial.executions:,} executions were wrong{where}."
+    def _examine(self, flipped: list[torch.Tensor], core: int | None) -> WrongAnswer:
+        trial, varies = self._trial, any(not torch.equal(each, flipped[0]) for each in flipped[1:])
+        was_right = trial.wrong_executions < trial.executions
+        wrong = examine(trial.case, self._problem, flipped[0], was_right=was_right, varies=varies)
+        where = "" if core is None else f", first on CPU core {core}"
+        counts = f"It was wrong in {trial.wrong_executions:,} of {trial.executions:,} executions{where}."
         return replace(wrong, description=f"{wrong.description} {counts}")
 
     def _wait(self) -> None:
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
+
+
+def _wrong_slices(flipped: torch.Tensor) -> list[int]:
+    return flipped.flatten(1).any(1).nonzero().flatten().tolist()
 
 
 def _as_words(bits: torch.Tensor) -> torch.Tensor:

@@ -32,6 +32,8 @@ class Kind(StrEnum):
 class WrongAnswer:
     kind: Kind
     description: str
+    count: int
+    """Of the wrong elements."""
     index: list[int]
     """The first wrong element."""
     bit: int | None
@@ -79,7 +81,7 @@ def examine(case: Case, problem: Problem, flipped: torch.Tensor, *, was_right: b
     if count == len(wrong) > 1:
         sentences += _describe_places(places, tuple(flipped.shape))
     first = [bit for bit in bits if masks[0] >> bit & 1]
-    return WrongAnswer(kind, " ".join(sentences), indices[0], first[0] if len(first) == 1 else None)
+    return WrongAnswer(kind, " ".join(sentences), count, indices[0], first[0] if len(first) == 1 else None)
 
 
 def _copies_disagree(flipped: torch.Tensor, chosen: list[torch.Tensor | None]) -> bool:

@@ -24,6 +24,10 @@ class Summary:
     error: str | None = None
     device_fault: str | None = None
     """How the device has shown by itself that it is faulty. The run is then `corrupt`, whatever its status."""
+    probe: dict[str, Any] | None = None
+    """The fields of a `ProbeResult`."""
+    probe_script: str | None = None
+    """The source of a script that repeats the probe's first wrong answer."""
     first_step: int = 1
     last_step: int = 0
     planned_steps: int | None = None

@@ -25,6 +25,7 @@ from trainprint.core.places import (
     step_of_nonfinite_loss,
 )
 from trainprint.core.platform import Changes, Platform
+from trainprint.core.probe_result import ProbeResult
 from trainprint.core.verdict import Next, Recurrence, Verdict
 from trainprint.core.workload_spec import WorkloadSpec
 
@@ -153,6 +154,7 @@ class Run(Record):
     first_nonfinite: FirstNonfinite | None = None
     device_fault: DeviceFault | None = None
     """It makes the run `corrupt`, whatever its status and its bits."""
+    probe: ProbeResult | None = None
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "run": pa.string(),
@@ -179,6 +181,7 @@ class Run(Record):
         "context": Json(Context.from_json),
         "first_nonfinite": Json(FirstNonfinite.from_json),
         "device_fault": Json(DeviceFault.from_json),
+        "probe": Json(ProbeResult.from_json),
         "findings": Json(Finding.list_from_json),
     }
 
@@ -204,6 +207,8 @@ class Run(Record):
 
     def is_drill(self, divergence: Divergence | None) -> bool:
         """Say whether a planted fault explains the difference. One that began before it was planted is real."""
+        if self.device_fault:
+            return self.device_fault.is_planted
         planted_step = (self.settings or {}).get("fault", {}).get("step") or 0
         return self.faulted and (divergence is None or divergence.step >= planted_step)
 
@@ -231,6 +236,8 @@ class Run(Record):
     @property
     def unfit_as_baseline(self) -> str | None:
         """Why this run cannot be a baseline, or None if it can."""
+        if self.workload.is_probe:
+            return "it is a run of the probe, whose right answers are known"
         if self.device_fault:
             return "its device showed a fault"
         if not self.complete:

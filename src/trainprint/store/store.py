@@ -200,7 +200,7 @@ class Store:
     def logs(self, run_id: str) -> dict[str, str]:
         """Return the text of each log by its full path. Only the end of a very long log is read."""
         logs = {}
-        for name in self.files.names(f"logs/{run_id}"):
+        for name in (name for name in self.files.names(f"logs/{run_id}") if name.endswith(".log")):
             with self._open(f"logs/{run_id}/{name}") as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - MAX_LOG_BYTES))
                 logs[self.full_path(f"logs/{run_id}/{name}")] = file.read().decode(errors="replace")

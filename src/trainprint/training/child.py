@@ -47,6 +47,7 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
     from trainprint.training.group import is_lost_contact
     from trainprint.training.job import DATA_FILE, Job
     from trainprint.training.loop import Training
+    from trainprint.training.probing import Probing
 
     job = Job.wait_for(folder)
     plan = Plan.load(folder)
@@ -63,6 +64,14 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
         alter_process(plan)
     recorder = None
     try:
+        if job.settings.is_probe:
+            probing = Probing(job.settings, plan, parallelism)
+            recorder = probing.build_recorder(Spool(folder))
+            gc.enable()
+            probing.run(recorder)
+            recorder.close("complete")
+            parallelism.disconnect()
+            return 0
         sources = _watch_users_code(job.settings, plan)
         workload = build_workload(job.settings)
         prepared = parquet.decode((folder / DATA_FILE).read_bytes(), "the prepared data") if job.data_hash else None

@@ -58,13 +58,9 @@ class Case:
             observed = each.observed
             # A planted fault must not hide a real one in the rerun.
             is_real = (observed.miscomputed or not observed.replicas_agree) and not each.run.faulted
-            return (
-                observed.shows_device_fault,
-                is_real,
-                not observed.replicas_agree,
-                observed.miscomputed,
-                not observed.equal,
-            )
+            differences = (not observed.replicas_agree, observed.miscomputed, not observed.equal)
+            has_real_fault = observed.shows_device_fault and not each.run.is_drill(None)
+            return has_real_fault, observed.shows_device_fault, is_real, *differences
 
         return max(self.examined, key=urgency)
 
@@ -103,6 +99,8 @@ class Case:
             needs_second_node=policy.needs_second_node,
             drift_is_allowed=policy.check.allow_drift and self.why_drift_is_refused() is None,
             replica_blame=self.split.blame if self.split else Blame.ONE_NODE,
+            has_known_answers=run.workload.is_probe,
+            fault_is_shared=bool((fault := self.subject.run.device_fault) and fault.is_shared),
             circumstances=self._circumstances() if run.is_users_code else None,
         )
 
@@ -192,11 +190,9 @@ class Case:
 
 def examine(group: Group, attempt: Attempt) -> Case:
     """Compare a run and its reruns with their reference, and with each other."""
-    if any(run.device_fault for run in attempt.runs):
-        seen = [
-            Examined(run, Observed(run.complete, shows_device_fault=bool(run.device_fault))) for run in attempt.runs
-        ]
-        return Case(group, attempt, Reference(Relation.MISSING, Trust.OWN), seen)
+    if attempt.run.workload.is_probe or any(run.device_fault for run in attempt.runs):
+        alone = [_examine_alone(group, attempt, run) for run in attempt.runs]
+        return Case(group, attempt, Reference(Relation.MISSING, Trust.OWN), alone)
     damage = group.damage
     if damage is None:
         try:
@@ -205,6 +201,19 @@ def examine(group: Group, attempt: Attempt) -> Case:
             damage = error
     reference = Reference(Relation.DAMAGED, Trust.OWN, group.baseline_run.run if group.baseline_run else None)
     return Case(group, attempt, reference, [Examined(attempt.run, Observed(finished=False))], damage=damage)
+
+
+def _examine_alone(group: Group, attempt: Attempt, run: Run) -> Examined:
+    """Examine a run that needs no reference, since its answers are known or its device has shown a fault."""
+    is_tested = attempt.is_latest and run is attempt.run and run.complete and not run.device_fault
+    outcomes = users_outcomes(run, None, group.policy.expectations) if is_tested else []
+    observed = Observed(
+        finished=run.complete and not run.dry,
+        equal=run.probe is not None and run.probe.passes,
+        meets_expectations=all(outcome.success for outcome in outcomes),
+        shows_device_fault=run.device_fault is not None,
+    )
+    return Examined(run, observed, None, outcomes)
 
 
 def _examine(group: Group, attempt: Attempt, reference: Reference) -> Case:

@@ -205,6 +205,8 @@ def _identity(run: Run) -> str:
 def read_group(store: Store, attempts: Sequence[Attempt], policy: Policy, faults_of: FaultsOf) -> Group:
     """Read the baseline that the attempts are compared with."""
     first = attempts[0].run
+    if first.workload.is_probe:
+        return Group(store, policy, attempts, faults_of)
     try:
         baselines = Baselines.of(store, first.workload)
         require_newest_move(store, baselines.key, baselines.number)

@@ -38,6 +38,8 @@ class JudgedCase:
     @property
     def divergence(self) -> Divergence | None:
         case, rule = self.case, self.decision.rule
+        if fault := case.subject.run.device_fault:
+            return fault.place
         if case.split and rule in _REPLICA_RULES:
             return case.split.split.divergence
         comparison = case.disagreement if rule is Rule.RUNS_DISAGREE else case.subject.comparison
@@ -60,7 +62,8 @@ class JudgedCase:
     @property
     def is_drill(self) -> bool:
         run = self.case.subject.run
-        return run.is_drill(self.divergence) and not run.device_fault
+        # The probe knows which of its errors was planted.
+        return run.is_drill(self.divergence) and (run.device_fault is not None or not run.workload.is_probe)
 
     def to_check(self, check_id: str, checked: datetime) -> Check:
         case, decision, run = self.case, self.decision, self.case.subject.run
@@ -120,7 +123,7 @@ def judge(store: Store, attempt: Attempt, policy: Policy) -> Check | None:
     if judged.needs_rerun:
         return None
     case, subject = judged.case, judged.case.subject
-    is_compared = not (case.damage or subject.run.device_fault)
+    is_compared = not (case.damage or subject.run.device_fault or subject.run.workload.is_probe)
     outcomes = standard_outcomes(subject.run, case.reference_run, subject.comparison) if is_compared else []
     expectations = [asdict(outcome) for outcome in (*outcomes, *case.examined[0].expectations)]
     check = judged.to_check(new_id(), datetime.now(UTC))

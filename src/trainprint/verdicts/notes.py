@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from trainprint.core.verdict import Verdict
 from trainprint.store.records import Check
 from trainprint.verdicts.case import Case
+from trainprint.verdicts.probes import probe_notes
 from trainprint.verdicts.rules import Decision, Rule
 from trainprint.verdicts.speed import pace_of, step_time
 from trainprint.verdicts.vote import QUORUM
@@ -18,8 +19,9 @@ def notes_on(decision: Decision, case: Case, *, is_drill: bool) -> list[str]:
     comparison = case.subject.comparison
     notes = list(dict.fromkeys(note for each in case.attempt.runs for note in each.notes))
     notes += comparison.left_out if comparison else []
-    if decision.rule is Rule.DEVICE_FAULT:
-        return notes if is_drill else [*notes, STAYS_OPEN]
+    if run.device_fault or run.workload.is_probe:
+        notes += probe_notes(group.store, run)
+        return [*notes, STAYS_OPEN] if run.device_fault and not is_drill else notes
     if case.damage:
         return notes
     if group.policy.needs_second_node and group.vote.voter_count == 1:

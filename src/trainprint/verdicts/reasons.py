@@ -9,6 +9,7 @@ from trainprint.core.verdict import Recurrence
 from trainprint.store.records import Run
 from trainprint.verdicts.case import Case
 from trainprint.verdicts.causes import USE_RUN_DIR, explain_leftovers
+from trainprint.verdicts.probes import all_exact, unexplained
 from trainprint.verdicts.rules import Blame, Decision, Rule
 from trainprint.verdicts.speed import step_time
 from trainprint.verdicts.vote import QUORUM, Relation
@@ -51,9 +52,15 @@ def reason(decision: Decision, case: Case) -> str:
             return " ".join(filter(None, [difference, replayed, _recurrence(decision, case)]))
         case Rule.CORRUPT_REPLICA | Rule.REPLICAS_DRIFT | Rule.REPLICAS_DIFFER | Rule.EITHER_REPLICA:
             return _replicas(decision, case)
-        case Rule.DEVICE_FAULT:
+        case Rule.DEVICE_FAULT | Rule.SHARED_FAULT:
             assert run.device_fault is not None
-            return f"The device is faulty: {run.device_fault.reason.removesuffix('.')}."
+            what = "The device" if decision.rule is Rule.DEVICE_FAULT else "A link or a device"
+            return f"{what} is faulty: {run.device_fault.reason.removesuffix('.')}."
+        case Rule.RIGHT_ANSWERS:
+            assert run.probe is not None
+            return all_exact(run.probe)
+        case Rule.UNEXPLAINED_ANSWER:
+            return unexplained(run.probe)
         case Rule.SLOW:
             assert group.pace is not None
             times = " and, on a rerun, ".join(f"{step_time(each.run):,.1f} ms" for each in case.examined)
@@ -222,7 +229,7 @@ def describe_failure(run: Run, noun: str = "run") -> str:
 
 
 def _where_logs_are(case: Case, run: Run) -> str:
-    logs = case.group.store.log_paths(run.run)
+    logs = [path for path in case.group.store.log_paths(run.run) if path.endswith(".log")]
     if not logs:
         return ""
     return f" Its log is {logs[0]}" if len(logs) == 1 else f" Its logs are beside {logs[0]}"
@@ -300,7 +307,7 @@ def _why_runs_disagree(case: Case) -> str:
 def _hardware_is_not_ruled_out(case: Case) -> str:
     if case.causes.has_known_change:
         return "The change may explain it, but the hardware is not ruled out."
-    return "The cause is unknown, and the hardware is not ruled out."
+    return "The cause is unknown, and the hardware is not ruled out. 'trainprint probe' tests the device by itself."
 
 
 def _nearest_workload(case: Case) -> str:

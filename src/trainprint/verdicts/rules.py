@@ -19,6 +19,9 @@ class Rule(Enum):
     CORRUPT = auto()
     CORRUPT_REPLICA = auto()
     DEVICE_FAULT = auto()
+    SHARED_FAULT = auto()
+    RIGHT_ANSWERS = auto()
+    UNEXPLAINED_ANSWER = auto()
     SLOW = auto()
     UNMET = auto()
     NONFINITE = auto()
@@ -42,9 +45,9 @@ class Rule(Enum):
 
 
 _RULES_BY_OUTCOME = {
-    (Verdict.MATCH, Next.NONE): [Rule.MATCH],
+    (Verdict.MATCH, Next.NONE): [Rule.MATCH, Rule.RIGHT_ANSWERS],
     (Verdict.BASELINED, Next.NONE): [Rule.BASELINED, Rule.IS_BASELINE],
-    (Verdict.CORRUPT, Next.DRAIN): [Rule.CORRUPT, Rule.CORRUPT_REPLICA, Rule.DEVICE_FAULT],
+    (Verdict.CORRUPT, Next.DRAIN): [Rule.CORRUPT, Rule.CORRUPT_REPLICA, Rule.DEVICE_FAULT, Rule.SHARED_FAULT],
     (Verdict.SLOW, Next.DRAIN): [Rule.SLOW],
     (Verdict.UNMET, Next.REVIEW): [Rule.UNMET],
     (Verdict.NONFINITE, Next.REVIEW): [Rule.NONFINITE],
@@ -59,7 +62,7 @@ _RULES_BY_OUTCOME = {
     (Verdict.INCONCLUSIVE, Next.RETRY): [Rule.UNFINISHED, Rule.SUPERSEDED],
     (Verdict.INCONCLUSIVE, Next.REVIEW): [
         *(Rule.DAMAGED, Rule.NO_BASELINE, Rule.UNFIT_AS_BASELINE, Rule.NO_SECOND_NODE),
-        *(Rule.EITHER_NODE, Rule.EITHER_REPLICA, Rule.BASELINE_CONTESTED, Rule.TIE),
+        *(Rule.EITHER_NODE, Rule.EITHER_REPLICA, Rule.BASELINE_CONTESTED, Rule.TIE, Rule.UNEXPLAINED_ANSWER),
     ],
 }
 _OUTCOMES = {rule: outcome for outcome, rules in _RULES_BY_OUTCOME.items() for rule in rules}
@@ -131,6 +134,10 @@ class Evidence:
     needs_second_node: bool = False
     drift_is_allowed: bool = False
     replica_blame: Blame = Blame.ONE_NODE
+    has_known_answers: bool = False
+    """The runs are the probe's. One is `equal` if it gave the right answers."""
+    fault_is_shared: bool = False
+    """The fault that a run shows lies between its ranks, as in a link."""
     circumstances: Circumstances | None = None
     """It is None for a built-in workload, whose inputs are all known."""
 
@@ -181,9 +188,11 @@ def _decide_on_bits(evidence: Evidence) -> Decision:
     """Apply the first rule that fits."""
     reference, run = evidence.reference, evidence.runs[0]
     if any(each.shows_device_fault for each in evidence.runs):
-        return Decision(Rule.DEVICE_FAULT)
+        return Decision(Rule.SHARED_FAULT if evidence.fault_is_shared else Rule.DEVICE_FAULT)
     if reference.relation is Relation.DAMAGED:
         return Decision(Rule.DAMAGED)
+    if evidence.has_known_answers:
+        return Decision(_rule_for_known_answers(evidence))
     if reference.trust is Trust.SUPERSEDED and not evidence.is_split:
         return Decision(Rule.SUPERSEDED)
     if _matches(evidence):
@@ -212,7 +221,7 @@ def _decide_on_bits(evidence: Evidence) -> Decision:
 
 def needs_rerun(evidence: Evidence, decision: Decision) -> bool:
     """Say whether one more run of the same job could change the decision, or tell whether a fault recurs."""
-    if not evidence.can_rerun or decision.rule is Rule.DEVICE_FAULT:
+    if not evidence.can_rerun or evidence.has_known_answers or any(run.shows_device_fault for run in evidence.runs):
         return False
     if len(evidence.runs) > 1:
         # With no reference on this platform, a third run shows which of two is the odd one.
@@ -258,6 +267,14 @@ def _rule_for_equal_bits(evidence: Evidence) -> Rule:
     if not evidence.runs[0].meets_expectations:
         return Rule.UNMET
     return Rule.NO_SECOND_NODE if evidence.needs_second_node and evidence.reference.trust is Trust.OWN else Rule.MATCH
+
+
+def _rule_for_known_answers(evidence: Evidence) -> Rule:
+    if not all(run.finished for run in evidence.runs):
+        return Rule.UNFINISHED
+    if not all(run.equal and run.finite and run.replicas_agree for run in evidence.runs):
+        return Rule.UNEXPLAINED_ANSWER
+    return Rule.RIGHT_ANSWERS if evidence.runs[0].meets_expectations else Rule.UNMET
 
 
 def _fault(evidence: Evidence) -> Decision | None:
