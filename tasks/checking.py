@@ -13,6 +13,7 @@ from trainprint.verdicts.group import Attempt
 from trainprint.verdicts.judge import judge
 from trainprint.verdicts.notes import STAYS_OPEN
 from trainprint.verdicts.policy import Policy
+from trainprint.verdicts.saved_states import save_check
 
 
 @task
@@ -42,4 +43,9 @@ def store_check(store: Store, check: Check) -> Check:
         notes = [note for note in check.notes if note != STAYS_OPEN]
         check = replace(check, notes=[*notes, f"{why} Once the store is mended: trainprint check {check.run}"])
         return check if check.exit_code else replace(check, exit_code=3, next=Next.RETRY)
+    try:
+        save_check(store, check)
+    except StoreError as error:
+        announce(why := f"'trainprint health' will not know of this verdict before the next fleet check: {error}.")
+        return replace(check, notes=[*check.notes, why])
     return check

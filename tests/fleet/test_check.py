@@ -251,3 +251,14 @@ def test_mistakes_are_refused_before_any_work(store, monkeypatch, words, message
         monkeypatch.setenv("PREFECT_API_URL", f"http://{address}/api")
         done = cli(store, *(word.format(unused=address) for word in words))
     assert (done.code, message in done.err, paths_in(store)) == (2, True, set()), done.err
+
+
+def test_the_jobs_of_a_sweep_are_told_apart_in_junit_and_in_the_nodes_state(store):
+    for precision, bits in (("bf16", "xxy"), ("fp32", "xxx")):
+        workload = WorkloadSpec(model="job", precision=precision, determinism="strict")
+        for number, each in enumerate(bits, 1):
+            changes = {"workload": workload} | ({"status": "crashed", "fingerprint": None} if each == "y" else {})
+            add_changed(store, changes, node=f"n{number}", bits=each)
+    cases = ElementTree.fromstring(cli(store, "fleet", "check", "--junit", "-").out).iter("testcase")
+    assert len({(case.get("classname"), case.get("name")) for case in cases}) == 6
+    assert cli(store, "health", "--node", "n3").code == 3

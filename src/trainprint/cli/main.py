@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from trainprint import __version__
+from trainprint.cli import health
 from trainprint.cli.output import print_json
 from trainprint.core.errors import TrainprintError, UsageError
 from trainprint.core.offline import switch_off_telemetry
@@ -25,6 +26,7 @@ _COMMAND_MODULES: list[str] = [
     "selftest",
     "runs",
     "baseline",
+    "health",
     "fleet",
     "server",
     "schedule",
@@ -56,6 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for module in _COMMAND_MODULES:
         import_module(f"trainprint.cli.{module}").register(commands)
+    parser.set_defaults(commands=list(commands.choices))
     return parser
 
 
@@ -64,22 +67,33 @@ def main(argv: Sequence[str]) -> int:
     words = list(argv)
     split = words.index("--") if "--" in words else len(words)
     own, script = words[:split], words[split + 1 :]
+    parser = build_parser()
+
+    def fail(message: str, code: int) -> int:
+        # A scheduler reads the exit code of `health`, and would drain the node for a usual one.
+        if health.is_meant(own, parser.get_default("commands")):
+            return health.fail(words, message)
+        print(f"trainprint: {message}", file=sys.stderr)
+        if "--json" in own:
+            print_json({"error": message, "exit_code": code})
+        return code
+
     try:
-        args = _parse(own, script if split < len(words) else None)
+        args = _parse(parser, own, script if split < len(words) else None)
         code: int = args.handler(args)
     except TrainprintError as error:
-        return _fail(str(error), error.exit_code, as_json="--json" in own)
+        return fail(str(error), error.exit_code)
     except KeyboardInterrupt as interrupt:
         number = signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT
-        return _fail("interrupted", 128 + number, as_json="--json" in own)
+        return fail("interrupted", 128 + number)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             place = error.filename or "a scratch file, in TMPDIR"
-            return _fail(f"cannot write {place}: {error.strerror}", 3, as_json="--json" in own)
+            return fail(f"cannot write {place}: {error.strerror}", 3)
         traceback.print_exc()
-        return _fail(f"internal error: {error!r}", 3, as_json="--json" in own)
+        return fail(f"internal error: {error!r}", 3)
     return code
 
 
@@ -92,9 +106,8 @@ def entry_point() -> NoReturn:
     sys.exit(main(sys.argv[1:]))
 
 
-def _parse(words: list[str], script: list[str] | None) -> argparse.Namespace:
+def _parse(parser: argparse.ArgumentParser, words: list[str], script: list[str] | None) -> argparse.Namespace:
     """Parse the command line. Overrides may stand before, between and after flags, unlike in plain argparse."""
-    parser = build_parser()
     args, rest = parser.parse_known_args(words)
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
@@ -107,13 +120,6 @@ def _parse(words: list[str], script: list[str] | None) -> argparse.Namespace:
             parser.error("no command follows '--'")
         args.script = script
     return args
-
-
-def _fail(message: str, code: int, *, as_json: bool) -> int:
-    print(f"trainprint: {message}", file=sys.stderr)
-    if as_json:
-        print_json({"error": message, "exit_code": code})
-    return code
 
 
 def _raise_terminated(*_: object) -> NoReturn:

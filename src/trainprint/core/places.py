@@ -37,13 +37,12 @@ class Device:
     @property
     def key(self) -> str | None:
         """What tells a node's devices apart. torch's names shift with the allocation, and when a card is lost."""
-        return f"{self.uuid} {self.pci}" if self.uuid else self.name
+        return f"{self.uuid} {self.pci}" if self.uuid else self.pci or self.name
 
-    def may_be(self, other: "Device") -> bool:
-        """Tell whether this device, of which less may be known, can be the other."""
-        if self.uuid:
-            return self.key == other.key
-        return self.name in (None, other.name) or bool(self.pci and self.pci == other.pci)
+    @property
+    def possible_keys(self) -> tuple[str | None, ...]:
+        """The keys that this device has in records which know less of it, and its own."""
+        return None, self.name, self.pci, self.key
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,11 @@ class WorkloadSpec(dict[str, Any]):
         return key_of(self)
 
     @property
+    def job_key(self) -> str:
+        """The key, without what a script's run learns only once it trains. A run that failed early has it too."""
+        return key_of(self | {"ranks": None, "recorded_ranks": None}) if self.is_script else self.key
+
+    @property
     def is_script(self) -> bool:
         """The training loop is the user's, in a script or under `trainprint.record`."""
         return "script" in self

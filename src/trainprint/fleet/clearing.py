@@ -10,6 +10,7 @@ from trainprint.store.fleets import Clear, add_clear
 from trainprint.store.records import new_id
 from trainprint.store.run_lists import read_judged, write_set_aside
 from trainprint.store.store import Store
+from trainprint.verdicts.saved_states import save_judgement, saved_states
 from trainprint.verdicts.state import NodeState, node_states
 
 _MAX_REASON_LENGTH = 4000
@@ -22,7 +23,8 @@ def clear_nodes(store: Store, node_list: str, reason: str, problems: list[StoreE
     states, last_runs = node_states(store, problems), read_judged(store, problems).last_runs
     # The first release let a node have a name that reads as a list.
     nodes = [node_list] if node_list in states or node_list in last_runs else expand(node_list)
-    if unknown := [node for node in nodes if node not in states and node not in last_runs]:
+    saved = saved_states(store, nodes)
+    if unknown := [node for node in nodes if node not in states and node not in last_runs and node not in saved]:
         raise UsageError(f"the node '{unknown[0]}' has no verdict to clear.{did_you_mean(unknown[0], states)}")
     gone = [run_id for run_id in (*last_runs.values(), *(state.last_run for state in states.values())) if run_id]
     earlier = write_set_aside(store, {*store.ids("runs"), *gone})
@@ -33,7 +35,7 @@ def clear_nodes(store: Store, node_list: str, reason: str, problems: list[StoreE
             node,
             reason,
             _user(),
-            sorted(states.get(node, NodeState()).open_faults),
+            sorted({run_id for known in (states, saved) for run_id in known.get(node, NodeState()).open_faults}),
             earlier,
         )
         for node in nodes
@@ -41,6 +43,7 @@ def clear_nodes(store: Store, node_list: str, reason: str, problems: list[StoreE
     for clear in clears:
         add_clear(store, clear)
         forget_inventory(store, clear.node)
+    save_judgement(store, states, [], clears)
     return clears
 
 

@@ -21,6 +21,7 @@ from trainprint.verdicts.notes import STAYS_OPEN
 from trainprint.verdicts.policy import Policy
 from trainprint.verdicts.reasons import describe_failure
 from trainprint.verdicts.rules import Rule
+from trainprint.verdicts.saved_states import save_judgement
 from trainprint.verdicts.state import NodeState, node_states
 from trainprint.verdicts.vote import Relation
 
@@ -52,6 +53,8 @@ class Judgement:
     """The runs that should be run again before the checks count."""
     overruled: list[Clear]
     judged: Judged
+    states: Mapping[str, NodeState]
+    """The nodes' states before this judgement."""
 
 
 def judge_fleet(
@@ -94,7 +97,7 @@ def judge_fleet(
     to_rerun = [run_id for run_id, each in judged.items() if each.needs_rerun]
     shown = (runs for slot, runs in slots.items() if not ordered or slot.node in required)
     done = {each.run for runs in shown for run in runs for each in (run, *reports.reruns.get(run.run, ()))}
-    return Judgement(checks, to_rerun, overruled, replace(reports.judged, runs=reports.judged.runs | done))
+    return Judgement(checks, to_rerun, overruled, replace(reports.judged, runs=reports.judged.runs | done), all_states)
 
 
 def store_judgement(store: Store, judgement: Judgement) -> list[Check]:
@@ -106,6 +109,7 @@ def store_judgement(store: Store, judgement: Judgement) -> list[Check]:
         for clear in judgement.overruled:
             add_clear(store, clear)
         write_judged(store, judgement.judged)
+        save_judgement(store, judgement.states, checks, judgement.overruled)
     except StoreError as error:
         announce(why := f"This judgement could not be stored whole: {error}.")
         row = Check(checks[0].check, checks[0].checked, Verdict.INCONCLUSIVE, Next.RETRY, 3, why, name="", node="")
@@ -162,7 +166,7 @@ def _rows_of_slot(runs: list[Run], judged: Mapping[str, JudgedCase], reports: Re
         row = replace(
             blank, reason=why, name=latest.name, run=latest.run, fingerprint=latest.fingerprint, device=latest.device
         )
-        return [replace(row, node=node) for node in latest.nodes]
+        return [replace(row, node=node, workload_key=latest.workload.job_key) for node in latest.nodes]
     chosen = chosen or judged[latest.run]
     row = chosen.to_check(blank.check, blank.checked)
     nodes = chosen.suspects if row.verdict is Verdict.CORRUPT else chosen.case.subject.run.nodes

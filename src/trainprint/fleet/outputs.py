@@ -104,11 +104,15 @@ def as_junit(checks: Sequence[Check]) -> str:
     suite = ElementTree.SubElement(
         root, "testsuite", totals, name="trainprint", timestamp=checks[0].checked.isoformat()
     )
+    # A CI server tells cases apart by their names, which the jobs of a sweep share, as may two cards of a node.
+    workloads = Counter(name for name, key in {(check.name, check.workload_key) for check in checks} if key)
+    cards = Counter((check.node, check.device.name, check.name, check.workload_key) for check in checks)
     for check in checks:
-        name = " ".join(filter(None, (check.node or "store", check.device.name)))
-        case = ElementTree.SubElement(
-            suite, "testcase", name=printable(name), classname=printable(check.name or "fleet")
-        )
+        is_ambiguous = cards[check.node, check.device.name, check.name, check.workload_key] > 1
+        uuid = check.device.uuid if is_ambiguous else None
+        name = " ".join(filter(None, (check.node or "store", check.device.name, uuid)))
+        group = f"{check.name}-{check.workload_key}" if workloads[check.name] > 1 and check.workload_key else check.name
+        case = ElementTree.SubElement(suite, "testcase", name=printable(name), classname=printable(group or "fleet"))
         if check.exit_code:
             tag = "failure" if check.exit_code == 1 else "error"
             ElementTree.SubElement(case, tag, type=check.verdict, message=printable(check.reason))

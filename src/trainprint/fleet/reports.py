@@ -9,15 +9,12 @@ from typing import NamedTuple
 
 from trainprint.core.errors import StoreError
 from trainprint.core.progress import progress_bar
-from trainprint.core.workload_spec import key_of
 from trainprint.store.baselines import move_numbers
 from trainprint.store.listing import readable, readable_in_threads
 from trainprint.store.records import Run, id_floor, time_of
 from trainprint.store.run_lists import Judged, read_judged, read_set_aside
 from trainprint.store.store import Store
-from trainprint.verdicts.state import NodeState
-
-_CLOCK_TOLERANCE_SECONDS = 600
+from trainprint.verdicts.state import CLOCK_TOLERANCE_SECONDS, NodeState
 
 
 class Slot(NamedTuple):
@@ -87,7 +84,7 @@ def read_reports(
     runs.sort(key=lambda run: run.run in ordered)
     unordered = [run.run for run in runs if run.run not in ordered]
     future = {
-        each for each in unordered if time_of(each) > min(now.timestamp(), arrivals[each]) + _CLOCK_TOLERANCE_SECONDS
+        each for each in unordered if time_of(each) > min(now.timestamp(), arrivals[each]) + CLOCK_TOLERANCE_SECONDS
     }
     old = {run_id for run_id in unordered if run_id < floor}
     reruns = defaultdict(list)
@@ -137,7 +134,7 @@ def _by_slot(runs: list[Run]) -> dict[Slot, list[Run]]:
     """A run that failed early knows neither its device nor a script's ranks, so it goes with the node's other runs."""
 
     def job(run: Run) -> tuple[str, str]:
-        return run.lead_node, key_of(run.workload | {"ranks": None}) if run.workload.is_script else run.workload.key
+        return run.lead_node, run.workload.job_key
 
     def is_placed(run: Run) -> bool:
         return bool(run.device.uuid or run.device.model or run.device.name == "cpu")
@@ -148,7 +145,9 @@ def _by_slot(runs: list[Run]) -> dict[Slot, list[Run]]:
             known[job(run)].append(run)
     slots = defaultdict(list)
     for run in runs:
-        alike = [] if is_placed(run) else [each for each in known[job(run)] if run.device.may_be(each.device)]
+        alike = (
+            [] if is_placed(run) else [each for each in known[job(run)] if run.device.key in each.device.possible_keys]
+        )
         slots[slot_of(max(reversed(alike), key=is_placed, default=run))].append(run)
     return slots
 

@@ -315,6 +315,8 @@ class Check(Record):
     """The nodes that the evidence points to."""
     drill: bool = False
     """The fault was planted, so the verdict never stands against the node."""
+    workload_key: str | None = None
+    """It tells apart the workloads of one name, such as those of a sweep over precisions."""
     diff: Diff | None = None
     """For a drift from a calibrated baseline, which kind it is."""
     findings: list[Finding] = field(default_factory=list)
@@ -332,6 +334,7 @@ class Check(Record):
         "divergence": Json(Divergence.from_json),
         **dict.fromkeys(("expectations", "notes", "soak", "suspects"), JSON),
         "drill": pa.bool_(),
+        "workload_key": pa.string(),
         "diff": Json(Diff.from_json),
         "findings": Json(Finding.list_from_json),
     }

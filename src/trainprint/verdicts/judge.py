@@ -83,6 +83,7 @@ class JudgedCase:
             exit_code=decision.exit_code,
             reason=f"{reason(decision, case).removesuffix('.')}. {_DRILL}" if drill else reason(decision, case),
             name=run.name,
+            workload_key=run.workload.job_key,
             node=node,
             run=run.run,
             rerun=other.run if other else None,

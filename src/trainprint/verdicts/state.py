@@ -1,23 +1,29 @@
 """The present state of each node: what the stored verdicts and clears mean today."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainprint.core.errors import StoreError
 from trainprint.core.node_names import is_node_name
-from trainprint.core.verdict import Next, Verdict, worst
+from trainprint.core.verdict import Next, Verdict, severity
 from trainprint.store.check_index import read_index
 from trainprint.store.fleets import Clear, fleet_rows, fleet_table, read_clears
 from trainprint.store.listing import listed, readable, readable_in_threads
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 
+CLOCK_TOLERANCE_SECONDS = 600
+"""A run that is dated further ahead than this cannot pass its node."""
+Slot = tuple[str, str | None, str | None]
+"""The name and the key of a workload, and the key of a device."""
+
 
 @dataclass
 class NodeState:
     open_faults: dict[str, Check] = field(default_factory=dict)
     """The `corrupt` verdicts that still stand, by the id of their run."""
-    latest: dict[tuple[str, str | None], Check] = field(default_factory=dict)
+    latest: dict[Slot, Check] = field(default_factory=dict)
     """The newest verdict on each workload and device since the node was last cleared."""
     last_clear: Clear | None = None
     checked_runs: set[str] = field(default_factory=set)
@@ -30,7 +36,56 @@ class NodeState:
     def present(self) -> Check | None:
         """The verdict that describes the node now. It is None if there has been none since the node was cleared."""
         checks = [*self.open_faults.values(), *self.latest.values()]
-        return worst(checks) if checks else None
+        return min(checks, key=_urgency, default=None)
+
+    def add(self, check: Check) -> None:
+        """Take in a verdict that is no older than those before it."""
+        if check.verdict is Verdict.CORRUPT and check.run:
+            known = self.open_faults.get(check.run)
+            # A verdict that had a rerun to go by says more than a later one that had none.
+            if check.run not in self.cleared_runs and (known is None or check.recurrence or not known.recurrence):
+                self.open_faults[check.run] = check
+        elif self.last_clear is None or check.check > self.last_clear.clear:
+            slot = check.name, check.workload_key, check.device.key
+            if slot not in self.latest or _replaces(check, self.latest[slot]):
+                for vaguer in _vaguer_slots(check) & self.latest.keys():
+                    if self.latest[vaguer].check < check.check:
+                        del self.latest[vaguer]
+                self.latest[slot] = check
+
+    def lift(self, clear: Clear) -> None:
+        """Take in a clear, before any verdict."""
+        if not clear.by_majority:
+            self.last_clear = clear
+        self.cleared_runs.update(clear.runs)
+
+
+def _urgency(check: Check) -> tuple[bool, tuple[int, int]]:
+    """Sort the worst verdict first. One that only needs review must not hide one that drains."""
+    return check.next is not Next.DRAIN, severity(check)
+
+
+def _replaces(check: Check, old: Check) -> bool:
+    """Tell whether a verdict takes the place of another on the same workload and device."""
+    is_on_an_earlier_run = bool(check.run and old.run and check.run < old.run < check.check)
+    return _urgency(check) <= _urgency(old) if check.check == old.check or is_on_an_earlier_run else True
+
+
+def _vaguer_slots(check: Check) -> set[Slot]:
+    """Return where a verdict on the same thing is, if it knew less: that of a silent node, or of an early crash."""
+    return set(itertools.product(("", check.name), (None, check.workload_key), check.device.possible_keys))
+
+
+def merged(states: Iterable[NodeState]) -> NodeState:
+    """Join what several sources know of one node."""
+    sources = list(states)
+    state = NodeState(cleared_runs={run_id for each in sources for run_id in each.cleared_runs})
+    clears = [each.last_clear for each in sources if each.last_clear]
+    state.last_clear = max(clears, key=lambda clear: clear.clear, default=None)
+    checks = (check for each in sources for check in (*each.open_faults.values(), *each.latest.values()))
+    for check in sorted(checks, key=lambda check: check.check):
+        state.add(check)
+    return state
 
 
 FaultsOf = Callable[[str], Mapping[str, Check]]
@@ -43,26 +98,37 @@ def node_states(store: Store, problems: list[StoreError], *, node: str | None = 
 
 
 def open_faults_of(store: Store, node: str, problems: list[StoreError]) -> dict[str, Check]:
-    """Return one node's open faults. Only the files that hold a `corrupt` verdict on it are read."""
+    return accused_state(store, node, problems).open_faults
+
+
+def accused_state(store: Store, node: str, problems: list[StoreError]) -> NodeState:
+    """Return one node's open faults and clears. Only the files that hold a `corrupt` verdict on it are read."""
     accusing = [entry for entry in read_index(store, problems, may_update=True) if node in entry.accused]
     checks, fleets = (sorted(each.check for each in accusing if each.folder == name) for name in ("checks", "fleets"))
-    return _states(store, checks, fleets, problems, node).get(node, NodeState()).open_faults if accusing else {}
+    state = _states(store, checks, fleets, problems, node).get(node) if accusing else None
+    return replace(state, latest={}) if state else NodeState()
+
+
+def states_after(
+    store: Store, checks: Iterable[Check], clears: Iterable[Clear], node: str | None = None
+) -> dict[str, NodeState]:
+    """Return the states that these verdicts and clears give, of every node or at least of `node`."""
+    states: dict[str, NodeState] = {}
+    for clear in clears:
+        states.setdefault(clear.node, NodeState()).lift(clear)
+    for check in sorted(checks, key=lambda check: check.check):
+        for name, own in _by_node(store, check, node):
+            states.setdefault(name, NodeState()).add(own)
+    return states
 
 
 def _states(
     store: Store, check_ids: Sequence[str], fleet_ids: Sequence[str], problems: list[StoreError], node: str | None
 ) -> dict[str, NodeState]:
-    states: dict[str, NodeState] = {}
-    for clear in read_clears(store, problems):
-        state = states.setdefault(clear.node, NodeState())
-        if not clear.by_majority:
-            state.last_clear = clear
-        state.cleared_runs.update(clear.runs)
+    clears = read_clears(store, problems)
     alone = list(readable_in_threads(store.check, check_ids, problems))
     in_fleets = list(_fleet_checks(store, fleet_ids, problems, node))
-    for check in sorted([*alone, *in_fleets], key=lambda check: check.check):
-        for name, own in _by_node(store, check, node):
-            _apply(states.setdefault(name, NodeState()), own)
+    states = states_after(store, [*alone, *in_fleets], clears, node)
     for check in alone:
         states.setdefault(check.node, NodeState()).checked_runs.update(filter(None, (check.run, check.rerun)))
     for check in in_fleets:
@@ -87,23 +153,6 @@ def _by_node(store: Store, check: Check, wanted: str | None) -> Iterator[tuple[s
         yield from ((node, replace(check, node=node, suspects=nodes, next=action)) for node in nodes)
 
 
-def _apply(state: NodeState, check: Check) -> None:
-    if check.verdict is Verdict.CORRUPT and check.run:
-        known = state.open_faults.get(check.run)
-        # A verdict that had a rerun to go by says more than a later one that had none.
-        if check.run not in state.cleared_runs and (known is None or check.recurrence or not known.recurrence):
-            state.open_faults[check.run] = check
-    elif state.last_clear is None or check.check > state.last_clear.clear:
-        # A row that only said that the node was silent has no workload, and any later verdict ends it.
-        state.latest.pop(("", None), None)
-        # So does a verdict on a run that failed before it knew its device.
-        for key in [
-            key for key, old in state.latest.items() if key[0] == check.name and old.device.may_be(check.device)
-        ]:
-            del state.latest[key]
-        state.latest[check.name, check.device.key] = check
-
-
 def _fleet_checks(
     store: Store, fleet_ids: Sequence[str], problems: list[StoreError], node: str | None
 ) -> Iterator[Check]:
@@ -112,13 +161,14 @@ def _fleet_checks(
 
     def news_in(fleet_id: str) -> list[Check]:
         table = fleet_table(store, fleet_id)
-        keys = list(zip(*(table[name].to_pylist() for name in ("node", "name", "device", "verdict")), strict=True))
+        names = [name for name in ("node", "name", "workload_key", "device", "verdict") if name in table.column_names]
+        keys = list(zip(*(table[name].to_pylist() for name in names), strict=True))
         rows = [
             row
             for row, key in enumerate(keys)
-            if node in (None, key[0]) and (key[3] == Verdict.CORRUPT or key[:3] not in seen)
+            if node in (None, key[0]) and (key[-1] == Verdict.CORRUPT or key[:-1] not in seen)
         ]
-        seen.update(key[:3] for key in keys)
+        seen.update(key[:-1] for key in keys)
         return fleet_rows(store, fleet_id, table, rows)
 
     for checks in readable(news_in, reversed(fleet_ids), problems):
