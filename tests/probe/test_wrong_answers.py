@@ -120,6 +120,32 @@ def test_a_convolution_by_fft_is_inexact_by_design_but_a_fault_in_one_is_not():
         assert trial_of("convolution fp32 forward").wrong.kind is Kind.STEADY
 
 
+def nudged(places):
+    """Return a convolution that is off by a little, and in several bits, at `places()`."""
+
+    def convolution(*args):
+        (result := aten.convolution.default(*args))[places()] += 3
+        return result
+
+    return convolution
+
+
+@pytest.mark.parametrize(
+    ("places", "kind"),
+    [
+        (lambda: (0, 1, 2, 3), Kind.FOLLOWS_POSITION),
+        (lambda: np.s_[:, 5::8], Kind.FOLLOWS_POSITION),
+        (lambda: np.s_[..., 3], Kind.ROUNDING),
+        (lambda: torch.randperm(49152).view(6, 32, 16, 16) < 2, Kind.COMES_AND_GOES),
+        (lambda: torch.randperm(49152).view(6, 32, 16, 16) < 500, Kind.ROUNDING),
+    ],
+    ids=["one element", "a lane", "one column", "two elements that move", "many elements that move"],
+)
+def test_a_small_error_is_not_excused_just_because_a_convolution_may_be_inexact(places, kind):
+    with Replacing(aten.convolution.default, nudged(places)):
+        assert trial_of("convolution fp32 forward").wrong.kind is kind
+
+
 @pytest.mark.skipif(not torch._nnpack_available(), reason="this torch has no NNPACK")
 def test_the_real_transform_convolution_of_nnpack_is_inexact_by_design():
     case = Case("convolution", "fp32", "", Convolution(FP32, 16, 32, "contiguous").forward, inexact_by="a transform")

@@ -25,7 +25,7 @@ def with_probe_result(store: Store, run: Run, summaries: Sequence[Summary]) -> R
 
 
 def describe_error(error: ProbeError, *, where: str = "") -> str:
-    behaviour = "is the same each time" if error.kind in ("steady", "rounding") else error.kind
+    behaviour = {"steady": "is the same each time", "rounding": "is as small as rounding"}.get(error.kind, error.kind)
     return f"the probe's '{error.case}' came out wrong{where}, and the error {behaviour}. {error.description}"
 
 

@@ -32,7 +32,7 @@ def why_not_a_fault(kind: Kind, case: Case, device: torch.device) -> str | None:
     """Return why an error of this kind does not show that the hardware is faulty, or None if it does."""
     if kind is Kind.ROUNDING:
         return (
-            "The error is as small as rounding, so a library may be computing in a narrower format than was asked for. "
+            "A library may be computing in a narrower format than was asked for. "
             "Look for a setting such as NVIDIA_TF32_OVERRIDE or ONEDNN_DEFAULT_FPMATH_MODE, and probe a like node."
         )
     family = family_of(device) + (" collectives" if case.executions else "")

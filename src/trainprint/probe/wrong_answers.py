@@ -15,6 +15,8 @@ _MAX_NAMED = 3
 _MAX_PERIOD = 256
 # So many sums do not all round in the same single bit by chance.
 _SUMS_FOR_A_STUCK_BIT = 12
+# An inexact algorithm is at work in every element, so it leaves more than a few of them wrong.
+_ELEMENTS_FOR_AN_ALGORITHM = 8
 _PLACES_FOR_A_PERIOD = 4
 
 
@@ -24,7 +26,7 @@ class Kind(StrEnum):
     STEADY = "steady"
     """It is the same in each execution and wherever the same sum is computed, and no rounding would give it."""
     ROUNDING = "rounding"
-    """It is steady and of the size of rounding, in an operator that has no inexact algorithm."""
+    """It is of the size of rounding, but no algorithm that is known to be inexact explains it."""
     INEXACT = "inexact by design"
 
 
@@ -62,11 +64,12 @@ def examine(case: Case, problem: Problem, flipped: torch.Tensor, *, was_right: b
     is_stuck_bit = len(bits) == 1 and len(np.unique(cells)) >= _SUMS_FOR_A_STUCK_BIT
     limits = np.broadcast_to(problem.rounding, table.shape).reshape(-1)[cells]
     is_rounding = not is_stuck_bit and bool(((found.double() - right.double()).abs().numpy() < limits).all())
+    patterns = _describe_places(places, tuple(flipped.shape)) if count == len(wrong) > 1 else []
     if was_right:
         kind = Kind.COMES_AND_GOES
-    elif is_rounding and case.inexact_by:
-        # A transform mixes neighbouring elements, so its errors may depend on the place too.
-        kind = Kind.INEXACT
+    elif is_rounding and case.inexact_by and count >= _ELEMENTS_FOR_AN_ALGORITHM and not patterns:
+        # A transform mixes neighbouring elements, so copies of a sum may disagree. It was told to repeat, though.
+        kind = Kind.ROUNDING if varies else Kind.INEXACT
     elif varies:
         kind = Kind.COMES_AND_GOES
     elif _copies_disagree(flipped, chosen):
@@ -78,10 +81,8 @@ def examine(case: Case, problem: Problem, flipped: torch.Tensor, *, was_right: b
     examples = "; ".join(f"{index} is {found[n].item()!r}, not {right[n].item()!r}" for n, index in enumerate(indices))
     sentences = [f"{count:,} of {flat.size:,} elements {'is' if count == 1 else 'are'} wrong: {examples}."]
     sentences.append(_describe_bits(bits, masks & as_bits(right).numpy(), masks))
-    if count == len(wrong) > 1:
-        sentences += _describe_places(places, tuple(flipped.shape))
     first = [bit for bit in bits if masks[0] >> bit & 1]
-    return WrongAnswer(kind, " ".join(sentences), count, indices[0], first[0] if len(first) == 1 else None)
+    return WrongAnswer(kind, " ".join(sentences + patterns), count, indices[0], first[0] if len(first) == 1 else None)
 
 
 def _copies_disagree(flipped: torch.Tensor, chosen: list[torch.Tensor | None]) -> bool:
