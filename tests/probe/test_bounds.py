@@ -62,6 +62,8 @@ def test_products(case, seed):
     check_operands(case, problem)
     a, b, answer = (each.table.reshape(each.table.shape[-2:]) for each in (*problem.operands[:2], problem.answer))
     assert case.bound <= ACCUMULATOR_BITS[case.dtype]
+    # fp64 has room for every sum of the table. Python's integers then prove the bound of one.
+    assert torch.equal(a.double() @ b.double(), answer.double())
     row, column = np.random.default_rng(seed).integers(answer.shape).tolist()
     terms = integers(a[row], UNIT) * integers(b[:, column], UNIT)
     used = check_sum(terms, integers(answer[row, column], UNIT**2).item(), case.bound)

@@ -125,7 +125,9 @@ def product_cases(device: torch.device) -> Iterator[Case]:
 def _square(each: Format, device: torch.device) -> tuple[int, int, int]:
     """The inner length is the longest, since comparing takes a time that does not grow with it."""
     if device.type == "cpu":
-        return (256, 2048, 256) if each is FP32 else (128, 1024, 128)
+        # The formats that a CPU only emulates are tens of times slower.
+        is_quick = each is FP32 or (each is BF16 and torch.backends.cpu.get_cpu_capability() == "AVX512")
+        return (256, 2048, 256) if is_quick else (128, 1024, 128)
     return (4096, 8192, 4096) if each.dtype is torch.float32 else (8192, 8192, 4096)
 
 
