@@ -11,6 +11,7 @@ from benchmarks.probe_faults import Fault, FaultyProducts, stuck
 from tests.fleet.test_check import add_fleet, check
 from tests.probe.test_wrong_answers import CASES, Replacing, aten, by_fft, in_bf16
 from tests.store import making
+from trainprint.cli.main import main
 from trainprint.core.platform import Platform
 from trainprint.core.probe_result import ProbeError, ProbeResult
 from trainprint.flows.configure import configure
@@ -63,7 +64,8 @@ def test_a_healthy_node_matches_with_no_baseline_and_can_be_soaked(cli):
     assert (verdict["soak"]["runs"], verdict["soak"]["differed"]) == (2, 0)
     assert set(store.run(verdict["run"]).probe.exact) == {name for name in CASES if "tf32" not in name}
     assert not all_baselines(store)[0] and cli("baseline", "promote", verdict["run"]).code == 2
-    assert cli("check", verdict["run"]).json["verdict"] == "match"
+    checked = cli("check", verdict["run"], "check.max_slowdown=0.1").json
+    assert checked["verdict"] == "match" and checked["notes"][-1].startswith("Speed was not compared")
 
 
 def test_a_drill_on_three_ranks_names_the_link_and_does_not_stand(cli):
@@ -96,6 +98,22 @@ def test_a_fault_is_named_with_its_script_and_drains_one_node_of_a_fleet(store, 
     probe_here("n3")
     rows = {row["node"]: row["verdict"] for row in check(store)["nodes"]}
     assert rows == {"n1": "match", "n2": "match", "n3": "corrupt"} and not all_baselines(store)[0]
+
+
+def test_a_stored_run_lists_its_cases_and_needs_no_explaining(store, probe_here, tmp_path, capsys):
+    with FaultyProducts(LANE):
+        words = [probe_here().run, "--store", str(tmp_path / "store")]
+    assert main(["show", *words]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "convolution fp32 forward: exact" in shown and "product tf32 square: skipped, since" in shown
+    assert "product fp32 square: WRONG (follows a position)" in shown
+    assert main(["explain", *words]) == 2 and "trainprint show" in capsys.readouterr().err
+
+
+def test_every_inexact_case_is_listed(store, probe_here):
+    names = [name for name in CASES if name.startswith("convolution")]
+    run = replace(probe_here(), probe=ProbeResult(0, ["sum fp32 rows"], dict.fromkeys(names, "it is inexact")))
+    assert making.verdict_on(store, run).notes[-1] == f"Skipped, since it is inexact: {', '.join(names)}."
 
 
 def test_a_drill_does_not_hide_a_real_fault(store, probe_here):

@@ -1,5 +1,6 @@
 """Faults and inexact algorithms, planted beneath the probe in torch's own operators."""
 
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.probe_faults import CPU, Fault, FaultyProducts, gpu_burn_catches, in_range, rare, stuck
+from benchmarks.probe_seeds import INSTRUCTION_SETS
+from tests.support import ROOT
 from trainprint.probe.cases import cases_for
 from trainprint.probe.convolutions import Convolution
 from trainprint.probe.problem import FP32, Case
@@ -186,3 +189,12 @@ def test_the_script_needs_only_torch(tmp_path):
     (path := tmp_path / "probe.py").write_text(script_for(trial.case, trial.problem, CPU, "It was wrong."))
     assert "trainprint" not in path.read_text() and "numpy" not in path.read_text()
     assert subprocess.run([sys.executable, path, "cpu", "2"], cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="no x86 vector units")
+@pytest.mark.parametrize("name", ["AVX2", "SSE"])
+def test_every_case_is_exact_with_the_kernels_of_an_older_cpu(name):
+    command = [sys.executable, "-m", "benchmarks.probe_seeds", "1", name]
+    done = subprocess.run(command, env=os.environ | INSTRUCTION_SETS[name], cwd=ROOT, capture_output=True, text=True)
+    supported = sum(not case.unsupported for case in CASES.values())
+    assert f"{supported} problems exact, 0 not" in done.stdout, done.stdout + done.stderr

@@ -57,6 +57,10 @@ def _explain(args: argparse.Namespace) -> int:
 
     store = Store(args.store)
     run = find_run(store, args.run)
+    if run.workload.is_probe:
+        raise UsageError(
+            f"run {run.run} is of the probe, which names a wrong operator by itself: trainprint show {run.run}"
+        )
     with scratch_folder() as scratch:
         replayer = Replayer(store, Store(scratch), args.script)
         if args.save_step is not None:

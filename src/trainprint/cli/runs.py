@@ -104,6 +104,7 @@ def _draw_run(run: "Run", checks: list["Check"], logs: list[str], console: "Cons
         "started (UTC)": run.started,
         "status": _format_status(run),
         "error": run.error,
+        "device fault": run.device_fault.reason if run.device_fault else None,
         "non-finite": run.where_nonfinite if run.nonfinite else None,
         "rerun of": run.rerun_of,
         "steps": f"{run.first_step} to {run.last_step}" if run.last_step >= run.first_step else "none",
@@ -127,6 +128,7 @@ def _draw_run(run: "Run", checks: list["Check"], logs: list[str], console: "Cons
     verdicts = [f"{check.checked:%Y-%m-%d %H:%M:%S}  {check.verdict}: {check.reason}" for check in checks]
     findings = ["not examined"] if run.findings is None else list(map(str, run.reported_findings))
     for title, lines in {
+        "Cases": [f"{case}: {outcome}" for case, outcome in run.probe.outcomes().items()] if run.probe else [],
         "Notes": run.notes,
         "Findings": findings,
         "Checks": verdicts or ["none"],

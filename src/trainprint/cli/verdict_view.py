@@ -53,18 +53,19 @@ def draw_check(check: "Check", console: "Console") -> None:
         print_paragraph(console, text)
     print_findings(console, check.findings)
     facts = {"run": check.run, "rerun": check.rerun, "baseline": check.baseline, "report": check.report}
-    print_facts(console, {"training": format_metrics(check.metrics), **facts})
+    print_facts(console, _work_done(check.metrics) | facts)
     if check.next != "none":
         print_paragraph(console, f"Next: {advice_on(check)}")
 
 
 def draw_run(run: "Run", console: "Console") -> None:
     print_headline(console, "recorded" if run.complete else run.status, 0 if run.complete else 3, cell(run.name))
-    for text in filter(None, (run.error, run.where_nonfinite if run.nonfinite else None, *run.notes)):
+    fault = f"A device fault: {run.device_fault.reason}" if run.device_fault else None
+    for text in filter(None, (run.error, fault, run.where_nonfinite if run.nonfinite else None, *run.notes)):
         print_paragraph(console, text)
     print_findings(console, run.reported_findings)
     facts = {"run": run.run, "steps": run.last_step, "fingerprint": run.fingerprint}
-    print_facts(console, {"training": format_metrics(run.metrics), **facts})
+    print_facts(console, _work_done(run.metrics) | facts)
 
 
 def draw_epochs(run: "Run", console: "Console") -> None:
@@ -137,6 +138,14 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
     ]
     step_time = metrics.get("step_time_mean_ms")
     return ", ".join(quality + ([f"{step_time:,.1f} ms a step"] if step_time else []))
+
+
+def _work_done(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """The probe trains nothing. What counts there is how busy it kept the device."""
+    share, milliseconds = metrics.get("computing_share"), metrics.get("step_time_mean_ms")
+    if share is None or milliseconds is None:
+        return {"training": format_metrics(metrics)}
+    return {"probing": f"{milliseconds / 1000:,.1f} s a round, {share:.0%} of it computing"}
 
 
 def _format_size(size: float | None) -> str:

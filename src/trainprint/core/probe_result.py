@@ -53,6 +53,12 @@ class ProbeResult:
     def passes(self) -> bool:
         return bool(self.exact) and not self.errors
 
+    def outcomes(self) -> dict[str, str]:
+        """Say what became of each case, in the order of their names. An error on any rank outweighs the rest."""
+        skipped = {case: f"skipped, since {why}" for case, why in self.skipped.items()}
+        wrong = {error.case: f"WRONG ({error.kind}). {error.description}" for error in reversed(self.errors)}
+        return dict(sorted((dict.fromkeys(self.exact, "exact") | skipped | wrong).items()))
+
     @classmethod
     def merged(cls, results: Sequence[Self]) -> Self:
         """Add up the results of several ranks or rounds. A case is exact only if it was in all of them."""

@@ -21,6 +21,8 @@ def notes_on(decision: Decision, case: Case, *, is_drill: bool) -> list[str]:
     notes += comparison.left_out if comparison else []
     if run.device_fault or run.workload.is_probe:
         notes += probe_notes(group.store, run)
+        if decision.rule is Rule.RIGHT_ANSWERS and group.policy.check.max_slowdown is not None:
+            notes.append("Speed was not compared, since the probe runs for a set time.")
         return [*notes, STAYS_OPEN] if run.device_fault and not is_drill else notes
     if case.damage:
         return notes

@@ -8,8 +8,6 @@ from trainprint.ingest.probes import describe_error
 from trainprint.store.records import Run
 from trainprint.store.store import Store
 
-_MAX_CASES_NAMED = 6
-
 
 def all_exact(result: ProbeResult) -> str:
     return f"Every bit of every result is right, in {counted(len(result.exact), 'case')} whose answers are known."
@@ -30,11 +28,14 @@ def probe_notes(store: Store, run: Run) -> list[str]:
     by_reason = defaultdict(list)
     for case, why in run.probe.skipped.items():
         by_reason[why].append(case)
-    notes = [
-        f"Skipped, since {why}: {', '.join(cases) if len(cases) <= _MAX_CASES_NAMED else counted(len(cases), 'case')}."
-        for why, cases in by_reason.items()
-    ]
+    notes = [f"Skipped, since {why}: {_named(cases, why)}." for why, cases in by_reason.items()]
     if error := next((each for each in (*run.probe.faults, *run.probe.errors) if each.senders is None), None):
         scripts = (path for path in store.log_paths(run.run) if path.endswith(f"/probe-{error.rank}.py"))
         notes += [f"This script repeats it, and needs only torch: {path}" for path in scripts]
     return notes
+
+
+def _named(cases: list[str], why: str) -> str:
+    """The cases of a number format that the reason itself names are only counted."""
+    is_one_format = all(case.split()[1] in why.split() for case in cases)
+    return counted(len(cases), "case") if is_one_format else ", ".join(cases)
