@@ -1,4 +1,7 @@
+import base64
+import hashlib
 import os
+import ssl
 import subprocess
 import sys
 import threading
@@ -8,13 +11,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.store.making import add_run, cli, paths_in
+from tests.support import program
 from trainprint.core.errors import StoreError, UsageError
 from trainprint.store import s3_files
 from trainprint.store.store import Store, run_path
 
 
 @contextmanager
-def serving(answer):
+def serving(answer, tls=None):
     """A loopback server whose `answer(request)` gives a status, headers and a body. Yields it with its requests."""
     seen = []
 
@@ -37,9 +41,11 @@ def serving(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", seen
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", seen
         finally:
             server.shutdown()
 
@@ -116,6 +122,46 @@ def test_a_conflict_is_tried_again_and_a_lost_answer_is_still_a_creation(aws_key
 
     with serving(answer) as (endpoint, _):
         assert files_at(endpoint).create("a", b"") and not statuses
+
+
+def test_a_write_outlasts_throttling_and_a_deletion_and_has_a_checksum(aws_keys, monkeypatch):
+    monkeypatch.setattr(s3_files, "_TRIES", 1)
+    statuses, checksums = [412, 503, 503, 412, 404, 200], []
+
+    def answer(request):
+        checksums.append(request.headers["Content-MD5"])
+        return statuses.pop(0), {}, b""
+
+    with serving(answer) as (endpoint, _):
+        assert files_at(endpoint).create("a", b"content") and not statuses
+    assert base64.b64decode(checksums[-1]) == hashlib.md5(b"content").digest()
+
+
+def test_reads_go_through_the_proxy_that_writes_take(aws_keys, monkeypatch):
+    logins = set()
+
+    def answer(request):
+        logins.add(request.headers["Proxy-Authorization"])
+        return 412 if request.command == "PUT" else 200, {}, b""
+
+    with serving(answer) as (endpoint, direct), serving(answer) as (proxy, proxied):
+        monkeypatch.setenv("http_proxy", proxy.replace("//", "//me:p%40ss@"))
+        files_at(endpoint).require_writable()
+        assert files_at(endpoint).exists("a") and not direct
+        assert proxied == [f"{endpoint}/bucket/store/{name}" for name in (".conditional-put", "a")]
+        assert logins == {f"Basic {base64.b64encode(b'me:p@ss').decode()}"}
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert files_at(endpoint).exists("a") and direct == ["/bucket/store/a"]
+
+
+def test_reads_trust_the_certificates_that_writes_do(aws_keys, monkeypatch, tmp_path):
+    pem = tmp_path / "server.pem"
+    request = "req -x509 -nodes -newkey rsa:2048 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([program("openssl"), *request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(pem))
+    with serving(lambda _: (200, {}, b""), tls) as (endpoint, _):
+        assert files_at(endpoint).exists("a")
 
 
 def test_a_key_that_the_server_quotes_is_not_shown(aws_keys):

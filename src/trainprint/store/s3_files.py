@@ -2,6 +2,8 @@
 conditional PUT.
 """
 
+import base64
+import hashlib
 import io
 import os
 import re
@@ -16,6 +18,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.utils import get_environ_proxies
 from pyarrow import fs
 
 from trainprint.core.errors import StoreError, UsageError
@@ -60,7 +63,7 @@ class S3Files:
                 request_checksum_calculation="when_required",
             )
             self._client = session.create_client("s3", region or "us-east-1", endpoint_url=endpoint, config=config)
-            self._ca_bundle = session.get_config_variable("ca_bundle")
+            self._ca_bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
 
     def open(self, path: str) -> BinaryIO:
         with self._explained("read"):
@@ -77,11 +80,18 @@ class S3Files:
             return False
         token = uuid.uuid4().hex
         with self._explained("write to"):
-            if self._put_if_absent(path, content, token):
-                return True
-            # If the answer to a first try was lost, the file in the way is our own.
-            found = self._client.head_object(Bucket=self._bucket, Key=self._prefix + path)
-            return token in found["Metadata"].values()
+            for _ in range(_CONFLICT_TRIES):
+                if self._put_if_absent(path, content, token):
+                    return True
+                try:
+                    # If the answer to a first try was lost, the file in the way is our own.
+                    found = self._client.head_object(Bucket=self._bucket, Key=self._prefix + path)
+                    return token in found["Metadata"].values()
+                except ClientError as error:
+                    # The file in the way may have been deleted since.
+                    if _status(error) != 404:
+                        raise
+        raise self._conflict_error(path)
 
     def exists(self, path: str) -> bool:
         with self._explained("read"):
@@ -111,20 +121,23 @@ class S3Files:
 
     def _put_if_absent(self, path: str, content: bytes | Path, token: str) -> bool:
         request = {"Bucket": self._bucket, "Key": self._prefix + path, "Metadata": {"writer": token}}
-        for attempt in range(_CONFLICT_TRIES):
+        for attempt in range(1, _CONFLICT_TRIES + 1):
             try:
                 with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as body:
-                    self._client.put_object(Body=body, IfNoneMatch="*", **request)
+                    self._client.put_object(Body=body, ContentMD5=_md5(body), IfNoneMatch="*", **request)
                 return True
             except ClientError as error:
-                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-                if status == 412:
+                if _status(error) == 412:
                     return False
-                if status != 409:
+                is_throttled = _status(error) == 503 and attempt < _CONFLICT_TRIES
+                if _status(error) != 409 and not is_throttled:
                     raise
-            # Another PUT of this name is under way, and may yet fail.
-            time.sleep(0.05 * 2**attempt)
-        raise StoreError(f"cannot write to the store '{self.location}': other writes of {path} keep conflicting")
+            # Another PUT of this name is under way and may yet fail, or a whole fleet is writing at once.
+            time.sleep(0.025 * 2**attempt)
+        raise self._conflict_error(path)
+
+    def _conflict_error(self, path: str) -> StoreError:
+        return StoreError(f"cannot write to the store '{self.location}': other writes of {path} keep conflicting")
 
     def _list(self, folder: str, *, recursive: bool) -> list[Any]:
         with self._explained("read"):
@@ -153,6 +166,7 @@ class S3Files:
                     request_timeout=_READ_SECONDS,
                     retry_strategy=fs.AwsStandardS3RetryStrategy(_TRIES),
                     tls_ca_file_path=self._ca_bundle,
+                    proxy_options=_proxy_for(self._client.meta.endpoint_url),
                 )
             self._keys = keys
         return self._filesystem
@@ -173,6 +187,27 @@ class S3Files:
             if known.get(name):
                 text = text.replace(known[name], "***")
         return re.sub(r"://[^/\s]*@", "://***@", text)
+
+
+def _status(error: Any) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
+
+
+def _md5(body: io.BufferedIOBase) -> str:
+    """Return the one checksum that every S3 server knows. A bucket with Object Lock refuses a PUT without any."""
+    digest = hashlib.file_digest(body, lambda: hashlib.md5(usedforsecurity=False)).digest()
+    body.seek(0)
+    return base64.b64encode(digest).decode()
+
+
+def _proxy_for(endpoint: str) -> dict[str, Any] | None:
+    """Return the proxy that botocore takes from the environment, which pyarrow does not read."""
+    if not (url := get_environ_proxies(endpoint).get(urlsplit(endpoint).scheme)):
+        return None
+    proxy = urlsplit(url if "://" in url else f"http://{url}")
+    port = proxy.port or (443 if proxy.scheme == "https" else 80)
+    login = {"username": unquote(proxy.username or ""), "password": unquote(proxy.password or "")}
+    return {"scheme": proxy.scheme, "host": proxy.hostname or "", "port": port, **login}
 
 
 def _parse(url: str) -> tuple[str, str, dict[str, str]]:
