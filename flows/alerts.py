@@ -8,7 +8,7 @@ from uuid import UUID
 from prefect.blocks.webhook import Webhook
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.events.actions import CallWebhook, DoNothing
-from prefect.events.schemas.automations import AutomationCore, EventTrigger
+from prefect.events.schemas.automations import Automation, AutomationCore, EventTrigger
 from prefect.exceptions import ObjectNotFound
 
 from trainprint.tasks.events import FAILED, FINISHED, schedule_resource
@@ -27,7 +27,10 @@ def set_webhook(api: SyncPrefectClient, url: str | None) -> None:
         api.delete_block_document(block)
     trigger = EventTrigger.model_validate({"expect": [FAILED], "posture": "Reactive"})
     _save(api, _BAD_VERDICT, trigger, "{{ event.payload | tojson }}")
-    for automation in api.read_automations():
+    automations: list[Automation] = []
+    while page := api.read_automations(offset=len(automations)):
+        automations += page
+    for automation in automations:
         if automation.name.startswith(_SILENT) and isinstance(automation.trigger, EventTrigger):
             watch_for_silence(api, automation.name.removeprefix(_SILENT), automation.trigger.within)
 
