@@ -86,6 +86,24 @@ def test_the_rank_that_failed_is_named_and_not_those_that_wait(cli, monkeypatch,
     assert "_make_trouble" in result.err
 
 
+def test_a_failure_of_the_network_keeps_its_text_and_points_to_no_node(cli, forked, monkeypatch):
+    forked("a", "b")
+    monkeypatch.setenv("TROUBLE", "network")
+    check = cli("run", *TROUBLED, "engine=ddp").json
+    assert "rank 1 on b lost contact with the others: NCCL error: the planted failure" in check["reason"]
+    assert (check["verdict"], check["suspects"]) == ("inconclusive", [])
+
+
+def test_a_verdict_counts_for_every_host_of_its_run(cli, forked, monkeypatch):
+    forked("a", "b")
+    monkeypatch.setenv("TROUBLE", "raise")
+    assert cli("run", *TROUBLED, "engine=ddp").json["suspects"] == ["b"]
+    assert cli("health", "--node", "b").json["verdict"] == "inconclusive"
+    monkeypatch.delenv("TROUBLE")
+    assert cli("run", *TROUBLED, "engine=ddp").code == 0
+    assert [cli("health", "--node", node).json["state"] for node in "ab"] == ["sound", "sound"]
+
+
 def test_explain_replays_a_slurm_run_where_there_is_no_slurm(cli, monkeypatch, tmp_path):
     job = (*TROUBLED, "engine=slurm", "engine.executor=local", f"engine.folder={tmp_path}")
     healthy = recorded(cli, *job)

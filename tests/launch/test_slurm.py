@@ -26,9 +26,9 @@ def define(tmp_path, monkeypatch):
     return write
 
 
-def submit(folder):
+def submit(folder, *more):
     words = ["engine=slurm", "engine.nodes=2", "engine.ranks=4", "engine.partition=gpu", "+engine.sbatch.account=ml"]
-    return slurm.SlurmJob(configure(words), folder)
+    return slurm.SlurmJob(configure([*words, *more]), folder)
 
 
 def test_the_settings_reach_sbatch_and_a_stop_cancels_the_job(define, tmp_path):
@@ -37,6 +37,17 @@ def test_the_settings_reach_sbatch_and_a_stop_cancels_the_job(define, tmp_path):
     wanted = ["nodes=2", "ntasks-per-node=2", "partition=gpu", "account=ml", "no-requeue", "time=60"]
     assert {f"#SBATCH --{option}" for option in wanted} <= set(lines)
     assert (tmp_path / "scancel.args").read_text().split() == ["4711"]
+
+
+def test_a_job_gets_more_cpus_on_request_and_nothing_of_the_job_that_submits_it(define, tmp_path, monkeypatch):
+    for name in ("SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SLURM_CONF", "SBATCH_QOS"):
+        monkeypatch.setenv(name, "7")
+    define("sbatch", 'env | grep "^S.*=7$" | sort > "$0.env"; echo Submitted batch job 4711')
+    submit(tmp_path, "+engine.sbatch.cpus_per_task=6").stop()
+    assert (tmp_path / "sbatch.env").read_text().split() == ["SBATCH_QOS=7", "SLURM_CONF=7"]
+    assert os.environ["SLURM_JOB_ID"] == "7"
+    lines = (tmp_path / "submitit" / "4711_submission.sh").read_text().splitlines()
+    assert [line for line in lines if "cpus-per-task" in line] == ["#SBATCH --cpus-per-task=6"]
 
 
 def test_a_job_is_followed_from_the_queue_past_a_silent_controller(define, tmp_path):

@@ -81,6 +81,16 @@ def test_each_rank_takes_its_own_card_unless_one_is_named(machine, monkeypatch):
         select_device("cuda")
 
 
+def test_a_slurm_task_takes_the_one_card_that_it_sees(machine, monkeypatch):
+    machine(reachable=1)
+    monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "3")
+    with pytest.raises(UsageError, match="no cuda:3"):
+        select_device("auto", 3)
+    monkeypatch.setenv("SLURM_PROCID", "3")
+    assert str(select_device("auto", 3)) == "cuda:0"
+
+
 @pytest.mark.parametrize("setting", ["", "cuda:", "cuda:-1", "auto:1", "gpu 0"])
 def test_a_malformed_device_is_refused(setting):
     with pytest.raises(UsageError, match="not a device"):

@@ -18,7 +18,9 @@ def register(commands: Commands) -> None:
     server.add_argument("overrides", nargs="*", metavar="alert.webhook=URL", help=f"where alerts go (or ${_WEBHOOK})")
     add_listening_arguments(server)
     worker = add_command(commands, "worker", _worker, "Join this node to the server, and run what it is given.")
-    worker.add_argument("overrides", nargs="*", metavar="node=NAME", help="the node's name (default: the host name)")
+    worker.add_argument(
+        "overrides", nargs="*", metavar="node=NAME", help="default: the scheduler's name, else the host name"
+    )
     add_server_argument(worker)
 
 

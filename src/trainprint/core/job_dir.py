@@ -5,6 +5,8 @@ Each is written once, atomically. This needs only the standard library, so that 
 
 import json
 import os
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ STUCK = "stuck"
 EXIT, ANSWER = ".exit", ".answer"
 LOST_CONTACT = 75
 """The exit status of a rank that failed only because another went away."""
+CAUSE = ".cause"
+"""The error by which a rank lost contact. If no other rank failed, it is all that tells why."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,17 @@ class JobDir:
     def has(self, name: str) -> bool:
         # List the folder, because NFS remembers for a while that a name was absent.
         return name in os.listdir(self.folder)
+
+    def wait_for(self, name: str) -> None:
+        """Wait until a file is posted, or exit if the job is stopped first."""
+        began = time.monotonic()
+        with suppress(OSError):
+            while STOP not in (names := os.listdir(self.folder)):
+                if name in names:
+                    return
+                # Thousands of ranks may be asking one file server, so a long wait asks ever less often.
+                time.sleep(min(0.01 + (time.monotonic() - began) / 100, 1))
+        raise SystemExit("the job was stopped before it began")
 
     def read(self, name: str) -> Any:
         return json.loads((self.folder / name).read_text())

@@ -168,7 +168,8 @@ def _rows_of_slot(runs: list[Run], judged: Mapping[str, JudgedCase], reports: Re
         )
         return [replace(row, node=node, workload_key=latest.workload.job_key) for node in latest.nodes]
     chosen = chosen or judged[latest.run]
-    row = chosen.to_check(blank.check, blank.checked)
+    # Each of the run's hosts gets a row of its own.
+    row = replace(chosen.to_check(blank.check, blank.checked), hosts=[])
     nodes = chosen.suspects if row.verdict is Verdict.CORRUPT else chosen.case.subject.run.nodes
     return [row] if nodes == [row.node] else [replace(row, node=node) for node in nodes]
 

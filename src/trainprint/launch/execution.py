@@ -90,6 +90,7 @@ class Execution:
         self._nodelist: str | None = None
         self._launch: Launcher | None = None
         self._ending: Ending | None = None
+        self._failed_nodes: list[str] = []
         self._is_offered = False
         self._shown_bytes = 0
 
@@ -143,6 +144,7 @@ class Execution:
         self._launch = self._launch or self._start()
         try:
             self._ending = self._watch(self._launch, progress)
+            self._failed_nodes = self._launch.failed_nodes if isinstance(self._launch, Ranks) else []
         except BaseException as error:
             # Ctrl-C, and SIGTERM as the command line or Prefect raises it, are no instances of Exception.
             self._ending = None if isinstance(error, Exception) else _INTERRUPTED
@@ -218,6 +220,7 @@ class Execution:
             faulted=self.plan.fault is not None,
             dry=settings.dry_run,
             rerun_of=self._rerun_of,
+            failed_nodes=self._failed_nodes,
             settings=settings.model_dump(mode="json"),
         )
         run = ingest_run(store, self.folder, draft, warmup=settings.warmup, engine=settings.engine)
@@ -249,12 +252,9 @@ class Execution:
             return launch_script(settings, plan, environment(plan, self._variables))
         if settings.engine.name == "single":
             return launch_single(plan, self._variables)
-        launcher = (
-            self.multi_node_job.launch(settings, plan)
-            if self.multi_node_job
-            else launch_ranks(settings, plan, self._variables)
-        )
-        return Ranks(launcher, self.folder, settings.engine.ranks)
+        if job := self.multi_node_job:
+            return Ranks(job.launch(settings, plan), self.folder, settings.engine.ranks, job.nodes_of_ranks(settings))
+        return Ranks(launch_ranks(settings, plan, self._variables), self.folder, settings.engine.ranks)
 
     def _watch(self, launch: Launcher, progress: Progress) -> Ending:
         written, step, last_step = 0, 0, self.plan.last_step

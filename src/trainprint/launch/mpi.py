@@ -1,5 +1,6 @@
 """Builds the mpirun command line, for Open MPI or MPICH."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,6 +8,9 @@ from pathlib import Path
 from trainprint.core.engine_settings import EngineSettings
 from trainprint.core.errors import UsageError
 from trainprint.launch.rank_supervisor import supervisor_command
+
+# Open MPI hands only its own variables to other hosts. These choose the network, and find its libraries.
+_FORWARDED = ("NCCL_", "TORCH_NCCL_", "RCCL_", "GLOO_", "FI_", "UCX_", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 
 def mpirun_command(engine: EngineSettings, folder: Path) -> list[str]:
@@ -18,7 +22,9 @@ def mpirun_command(engine: EngineSettings, folder: Path) -> list[str]:
     if _is_open_mpi(mpirun):
         # By default it pins a rank to one core, whatever `threads` is, and refuses more ranks than cores.
         hosts = ["--hostfile", str(engine.hostfile)] if engine.hostfile else ["--oversubscribe"]
-        return [mpirun, "-n", str(engine.ranks), "--bind-to", "none", *hosts, *supervisor_command(folder, "openmpi")]
+        variables = [word for name in sorted(os.environ) if name.startswith(_FORWARDED) for word in ("-x", name)]
+        options = ["-n", str(engine.ranks), "--bind-to", "none", *hosts, *variables]
+        return [mpirun, *options, *supervisor_command(folder, "openmpi")]
     hosts = ["-f", str(engine.hostfile)] if engine.hostfile else []
     return [mpirun, "-n", str(engine.ranks), *hosts, *supervisor_command(folder, "mpich")]
 

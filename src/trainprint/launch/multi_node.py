@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 from trainprint.core.allocation import find_allocation
 from trainprint.core.errors import EvidenceError, TrainprintError, UsageError
-from trainprint.core.job_dir import ADDRESS, ANSWER, EXIT, ROLL_CALL, STOP
+from trainprint.core.job_dir import ADDRESS, ANSWER, CAUSE, EXIT, ROLL_CALL, STOP
 from trainprint.core.plan import Plan
 from trainprint.core.settings import CheckpointSettings, Settings
 from trainprint.core.workload_spec import key_of
@@ -28,7 +28,7 @@ from trainprint.training.job import DATA_FILE, JOB_FILE, Job
 
 Result = TypeVar("Result", Check, Run)
 _TO_FOLLOWERS = (DATA_FILE, JOB_FILE, ADDRESS, ROLL_CALL, STOP)
-_STATUS_FILES = (EXIT, ANSWER)
+_STATUS_FILES = (CAUSE, EXIT, ANSWER)
 _RESULT_FILES = (*_STATUS_FILES, ".spool", ".summary", ".log")
 _MIN_JOINING_SECONDS = 60
 _HANDOVER_SECONDS = 60
@@ -63,7 +63,7 @@ class MultiNodeJob:
     def __enter__(self) -> Self:
         seconds = max(self._settings.timeout, _MIN_JOINING_SECONDS)
         try:
-            self._hosts = self._rendezvous.open(key_of(self._settings.identity()), seconds)
+            self._hosts = self._rendezvous.open(key_of(self._settings.identity()), seconds, self._settings.node)
         except BaseException as error:
             self._rendezvous.close(cleanly=isinstance(error, UsageError))
             raise
@@ -89,6 +89,10 @@ class MultiNodeJob:
     def launch(self, settings: Settings, plan: Plan) -> "_Leader":
         number = self._instruct({"plan": asdict(plan), "saves": settings.checkpoint.dir is not None})
         return _Leader(self._launch_own(settings, plan), _Relay(self._rendezvous, number, Path(plan.folder)))
+
+    def nodes_of_ranks(self, settings: Settings) -> list[str]:
+        each = settings.engine.ranks // self._rendezvous.size
+        return [node for node in self._rendezvous.nodes for _ in range(each)]
 
     def _launch_own(self, settings: Settings, plan: Plan) -> Launch:
         each = settings.engine.ranks // self._rendezvous.size

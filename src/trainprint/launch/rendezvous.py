@@ -30,6 +30,8 @@ class Rendezvous:
         self.task, self.size = task, size
         self.poll_seconds = 0.1 + size / 500
         """It grows with the number of tasks, since they all poll the same store."""
+        self.nodes: list[str] = []
+        """The name that verdicts use for each task's host, once all have joined."""
         self._files = files
         self._folder = f"meetings/{hashlib.sha256(f'{name} {size}'.encode()).hexdigest()[:24]}"
         self._call = ""
@@ -37,12 +39,13 @@ class Rendezvous:
         self._heartbeat = threading.Thread(target=self._send_heartbeats, daemon=True)
         self._last_heard: tuple[set[str], float] = (set(), time.monotonic())
 
-    def open(self, workload: str, seconds: float) -> list[str]:
+    def open(self, workload: str, seconds: float, node: str = "") -> list[str]:
         """Wait for every task, and return their hosts. All must have been given the same `workload`."""
-        own = {"mark": secrets.token_hex(8), "host": socket.gethostname(), "workload": workload}
+        own = {"mark": secrets.token_hex(8), "host": socket.gethostname(), "node": node, "workload": workload}
         roster = self._join(own, seconds) if self.task else self._gather_tasks(own, seconds)
         if others := [task for task, each in enumerate(roster) if each["workload"] != roster[0]["workload"]]:
             raise UsageError(f"task {others[0]} was given other settings than task 0. All must run the same command.")
+        self.nodes = [each["node"] for each in roster]
         return [each["host"] for each in roster]
 
     def close(self, *, cleanly: bool) -> None:

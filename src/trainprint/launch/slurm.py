@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ _NOT_RUNNING = ("PENDING", "CONFIGURING", "SUSPENDED")
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 1.0, 15.0
 # A shared file system may show the tasks' last files only after Slurm says that they ended.
 _LATE_FILES_SECONDS = 5
+# These say how to reach Slurm, or are the user's own defaults. They describe no job.
+_SITE_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 
 
 def require_slurm(engine: EngineSettings) -> None:
@@ -48,7 +51,8 @@ class SlurmJob:
         self._announced: str | None = None
         self._ended: float | None = None
         try:
-            self._job = _executor(settings, folder / "submitit").submit(_task, folder, engine.ranks // engine.nodes)
+            with _outside_any_job():
+                self._job = _executor(settings, folder / "submitit").submit(_task, folder, engine.ranks // engine.nodes)
         except (FailedJobError, FailedSubmissionError) as error:
             raise UsageError(f"Slurm did not accept the job: {str(error).strip()}") from error
         self.name = f"Slurm job {self._job.job_id}"
@@ -102,6 +106,15 @@ class SlurmJob:
         if answer.returncode and "Invalid job id" not in answer.stderr:
             return None
         return answer.stdout.strip() or "GONE"
+
+
+@contextlib.contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """Hide the job that this command runs in, if any. The new job's srun would ask for that job's memory and GPUs."""
+    kept = {name: value for name, value in os.environ.items() if name.startswith(_SITE_VARIABLES)}
+    with submitit.helpers.clean_env() if "SLURM_JOB_ID" in os.environ else contextlib.nullcontext():
+        os.environ.update(kept)
+        yield
 
 
 def _executor(settings: Settings, folder: Path) -> submitit.Executor:

@@ -155,6 +155,8 @@ class Run(Record):
     device_fault: DeviceFault | None = None
     """It makes the run `corrupt`, whatever its status and its bits."""
     probe: ProbeResult | None = None
+    failed_nodes: list[str] = field(default_factory=list)
+    """Where the ranks ran that crashed or hung first. A node that was cut off has no entry in `ranks`."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "run": pa.string(),
@@ -176,7 +178,7 @@ class Run(Record):
         "platform": Json(Platform),
         "device": Json(Device.from_json),
         "ranks": Json(lambda ranks: [Rank.from_json(rank) for rank in ranks]),
-        **dict.fromkeys(("metrics", "epochs", "notes", "settings"), JSON),
+        **dict.fromkeys(("metrics", "epochs", "notes", "settings", "failed_nodes"), JSON),
         "replica_split": Json(ReplicaSplit.from_json),
         "context": Json(Context.from_json),
         "first_nonfinite": Json(FirstNonfinite.from_json),
@@ -192,7 +194,7 @@ class Run(Record):
     @property
     def nodes(self) -> list[str]:
         """The nodes that the run trained on."""
-        hosts = list(dict.fromkeys(rank.host for rank in self.ranks))
+        hosts = list(dict.fromkeys([*(rank.host for rank in self.ranks), *self.failed_nodes]))
         return hosts if len(hosts) > 1 else [self.node]
 
     @property
@@ -317,6 +319,8 @@ class Check(Record):
     """The fault was planted, so the verdict never stands against the node."""
     workload_key: str | None = None
     """It tells apart the workloads of one name, such as those of a sweep over precisions."""
+    hosts: list[str] = field(default_factory=list)
+    """All the nodes of a run that had several. The verdict counts for each, unless it is `corrupt`."""
     diff: Diff | None = None
     """For a drift from a calibrated baseline, which kind it is."""
     findings: list[Finding] = field(default_factory=list)
@@ -332,7 +336,7 @@ class Check(Record):
         "device": Json(Device.from_json),
         **dict.fromkeys(("changes", "metrics"), JSON),
         "divergence": Json(Divergence.from_json),
-        **dict.fromkeys(("expectations", "notes", "soak", "suspects"), JSON),
+        **dict.fromkeys(("expectations", "notes", "soak", "suspects", "hosts"), JSON),
         "drill": pa.bool_(),
         "workload_key": pa.string(),
         "diff": Json(Diff.from_json),

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainprint.core.errors import DeviceFaultError, EvidenceError, UsageError
-from trainprint.core.job_dir import ANSWER, LOST_CONTACT, ROLL_CALL, JobDir, RankInfo
+from trainprint.core.job_dir import ANSWER, CAUSE, LOST_CONTACT, ROLL_CALL, JobDir, RankInfo
 from trainprint.core.plan import Plan
 from trainprint.recorder.sink import Summary
 from trainprint.recorder.sources import Sources
@@ -44,7 +44,7 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
     from trainprint.sketches.sketcher import Sketcher
     from trainprint.store import parquet
     from trainprint.training.devices import is_hardware_error
-    from trainprint.training.group import is_lost_contact
+    from trainprint.training.group import describe_lost_contact, is_lost_contact
     from trainprint.training.job import DATA_FILE, Job
     from trainprint.training.loop import Training
     from trainprint.training.probing import Probing
@@ -96,6 +96,7 @@ def main(folder: Path, rank_info: RankInfo | None, *, runs_again: bool = False) 
         if rank_info and is_lost_contact(error):
             # The parent must see the rank that really failed exit first, so that it names that rank.
             traceback.print_exc()
+            JobDir(folder).post_for(rank_info.rank, CAUSE, describe_lost_contact(error, rank_info))
             time.sleep(_LOST_CONTACT_DELAY_SECONDS)
             return LOST_CONTACT
         status, message = _failure(error)

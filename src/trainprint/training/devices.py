@@ -34,6 +34,9 @@ def select_device(setting: str, local_rank: int = 0) -> torch.device:
     if kind not in ("auto", accelerator.type):
         raise UsageError(f"device={setting}, but the accelerator here is {accelerator.type}.")
     count = torch.accelerator.device_count()
+    # srun --gpus-per-task shows each task its own card alone.
+    if parts[2] is None and count == 1 and "SLURM_PROCID" in os.environ:
+        index = 0
     if index >= count:
         raise UsageError(f"There is no {accelerator.type}:{index}: torch finds {count} here, numbered from 0.")
     device = torch.device(accelerator.type, index)

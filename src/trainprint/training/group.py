@@ -4,7 +4,6 @@ import math
 import os
 import socket
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -39,9 +38,7 @@ class Group(Parallelism):
 
     def connect(self, device_setting: str) -> torch.device:
         rank_info = self.rank_info
-        # srun --gpus-per-task shows each task its own card alone.
-        has_own_card = "SLURM_PROCID" in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES", "").isdecimal()
-        device = select_device(device_setting, 0 if has_own_card else rank_info.local_rank)
+        device = select_device(device_setting, rank_info.local_rank)
         if rank_info.local_ranks == rank_info.ranks:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
@@ -91,8 +88,7 @@ class Group(Parallelism):
             )
             self._job_dir.post(ADDRESS, [host, port])
             return store
-        while not self._job_dir.has(ADDRESS):
-            time.sleep(0.02)
+        self._job_dir.wait_for(ADDRESS)
         host, port = self._job_dir.read(ADDRESS)
         return TCPStore(host, port, None, False, self.timeout)
 
@@ -137,3 +133,11 @@ class DataParallel(Group):
 def is_lost_contact(error: Exception) -> bool:
     is_peer_gone = isinstance(error, RuntimeError) and any(words in str(error) for words in _PEER_GONE)
     return (isinstance(error, dist.DistError) or is_peer_gone) and not is_hardware_error(error)
+
+
+def describe_lost_contact(error: Exception, rank_info: RankInfo) -> str:
+    text = " ".join(str(error).split())[:500]
+    # gloo offers its peers the address of the host's name, which Debian and Ubuntu put on loopback.
+    if rank_info.local_ranks < rank_info.ranks and "[127." in text:
+        return f"a host's name resolves to loopback, so set GLOO_SOCKET_IFNAME ({text})"
+    return text

@@ -1,6 +1,5 @@
 """The job that a built-in workload's process trains. The process may start first, and then waits for this file."""
 
-import time
 from pathlib import Path
 from typing import Self
 
@@ -22,9 +21,5 @@ class Job(Section):
 
     @classmethod
     def wait_for(cls, folder: Path) -> Self:
-        job_dir = JobDir(folder)
-        while not job_dir.is_stopped():
-            if job_dir.has(JOB_FILE):
-                return cls.model_validate_json((folder / JOB_FILE).read_text())
-            time.sleep(0.01)
-        raise SystemExit("the job was stopped before it began")
+        JobDir(folder).wait_for(JOB_FILE)
+        return cls.model_validate_json((folder / JOB_FILE).read_text())

@@ -57,6 +57,8 @@ class JudgedCase:
             return nodes_of_ranks(subject.run, split.split.suspects)
         if rule is Rule.EITHER_NODE and self.case.reference_run:
             return [*subject.run.nodes, *self.case.reference_run.nodes]
+        if self.decision.verdict is Verdict.INCONCLUSIVE and len(subject.run.nodes) > 1:
+            return subject.run.failed_nodes
         return subject.run.nodes if self.decision.verdict in (Verdict.CORRUPT, Verdict.SLOW) else []
 
     @property
@@ -96,6 +98,7 @@ class JudgedCase:
             divergence=self.divergence,
             notes=notes_on(decision, case, is_drill=drill),
             suspects=self.suspects,
+            hosts=run.nodes if len(run.nodes) > 1 else [],
             drill=drill,
             diff=case.diff if decision.rule in (Rule.DRIFT, Rule.ALLOWED_DRIFT) else None,
             findings=case.findings,

@@ -142,7 +142,7 @@ def _by_node(store: Store, check: Check, wanted: str | None) -> Iterator[tuple[s
     if check.drill or not check.node:
         return
     if check.verdict is not Verdict.CORRUPT or check.suspects:
-        nodes = check.suspects if check.verdict is Verdict.CORRUPT else [check.node]
+        nodes = check.suspects if check.verdict is Verdict.CORRUPT else check.hosts or [check.node]
         yield from ((node, check if node == check.node else replace(check, node=node)) for node in nodes)
         return
     # The first release marked no drills, and joined several suspects with commas.

@@ -50,6 +50,8 @@ def _make_trouble(trouble):
         print(f"addresses: {sorted(_listening_addresses())}", flush=True)
     if trouble == "raise":
         raise ValueError("the planted error")
+    if trouble == "network":
+        raise dist.DistBackendError("NCCL error: the planted\nfailure")
     if trouble == "hang":
         time.sleep(600)
     if trouble in ("SIGKILL", "SIGSTOP"):
