@@ -60,7 +60,7 @@ def test_a_healthy_node_matches_with_no_baseline_and_can_be_soaked(cli):
     result = cli("probe", QUICK, "duration=0.1s")
     verdict, store = result.json, Store(cli.store)
     assert (result.code, verdict["verdict"], verdict["baseline"], verdict["rerun"]) == (0, "match", None, None)
-    assert verdict["notes"] == ["Skipped, since the device has no tf32: 13 cases."]
+    assert verdict["notes"] == ["Skipped, since the device has no tf32: 14 cases."]
     assert (verdict["soak"]["runs"], verdict["soak"]["differed"]) == (2, 0)
     assert set(store.run(verdict["run"]).probe.exact) == {name for name in CASES if "tf32" not in name}
     assert not all_baselines(store)[0] and cli("baseline", "promote", verdict["run"]).code == 2

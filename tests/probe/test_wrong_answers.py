@@ -70,6 +70,8 @@ def test_one_flip_in_a_million_comes_and_goes():
 
 def test_a_range_of_values():
     assert wrong_under(in_range(20, 10)).kind is Kind.STEADY
+    for exponent in (-14, 14):
+        assert wrong_under(in_range(3, exponent), "product fp16 widest range", torch.half).kind is Kind.STEADY
 
 
 def test_the_error_of_a_multiplier_does_not_cancel_with_the_sum():

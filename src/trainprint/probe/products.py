@@ -50,10 +50,14 @@ class Product:
     operator: Operator = operators.product
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def _cancels(self) -> bool:
+        return self.bound > self.output.bits
+
     def draw(self, random: np.random.Generator) -> Problem:
         rows, inner, columns = self.shape
         side = min(_TABLE_SIDE, _TABLE_ELEMENTS // inner)
-        left, right = (self._climb if self.bound <= self.output.bits else self._climb_and_cancel)(random, side)
+        left, right = (self._climb_and_cancel if self._cancels else self._climb)(random, side)
         left, right = left * signs(random, (side, 1)), right * signs(random, (side, 1))
         of_rows, of_inner, of_columns = self._exponents(random, side)
         of_answer = of_rows + of_columns.T
@@ -104,12 +108,18 @@ class Product:
 
     def _exponents(self, random: np.random.Generator, side: int) -> tuple[Integers, Integers, Integers]:
         """Scale rows and columns, and each inner index in opposite ways. No partial sum leaves the output's range."""
-        ranges = [each.exponents(each.bits) for each in self.formats]
+        widths = [each.bits for each in self.formats] if self._cancels else self.bits
+        ranges = [each.exponents(bits) for each, bits in zip(self.formats, widths, strict=True)]
         low, high = max(low for low, _ in ranges), min(high for _, high in ranges)
         inner = min(_MAX_INNER_EXPONENT, (high - low) // 6)
         lowest, highest = self.output.exponents(self.bound)
         low, high = max(low + inner, -(-lowest // 2), -_MAX_EXPONENT), min(high - inner, highest // 2, _MAX_EXPONENT)
-        of_rows, of_columns = random.integers(low, high + 1, (2, side, 1))
+        # They are spread evenly, so that the ends of the range are reached in every draw.
+        count = high - low + 1
+        of_rows, of_columns = (
+            low + (random.permutation(side)[:, None] * count + random.integers(count, size=(side, 1))) // side
+            for _ in range(2)
+        )
         return of_rows, random.integers(-inner, inner + 1, (1, self.shape[1])), of_columns
 
 
@@ -125,7 +135,9 @@ def product_cases(device: torch.device) -> Iterator[Case]:
 def _square(each: Format, device: torch.device) -> tuple[int, int, int]:
     """The inner length is the longest, since comparing takes a time that does not grow with it."""
     if device.type == "cpu":
-        # The formats that a CPU only emulates are tens of times slower.
+        # The formats that a CPU only emulates are tens of times slower. A rare fault needs many results to show in.
+        if each is FP16:
+            return (256, 256, 256)
         is_quick = each is FP32 or (each is BF16 and torch.backends.cpu.get_cpu_capability() == "AVX512")
         return (256, 2048, 256) if is_quick else (128, 1024, 128)
     return (4096, 8192, 4096) if each.dtype is torch.float32 else (8192, 8192, 4096)
@@ -156,6 +168,8 @@ def _variants(each: Format, device: torch.device) -> Iterator[tuple[str, Product
     small = replace(base, bits=(2, 2), bound=BF16.bits)
     yield "odd sizes", replace(small, shape=(rows // 2 - 3, inner - 5, columns // 2 + 7)), 0.25
     yield "one row", replace(small, shape=(1, inner, columns * 2)), 0.25
+    # Long sums leave fp16 few exponents to choose from. With one term, the results run from its least to its largest.
+    yield "widest range", replace(base, bits=(1, 1), bound=1), 0.25
 
 
 def _fp8_variants(device: torch.device) -> Iterator[tuple[str, Product]]:
