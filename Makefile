@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench setup
+.PHONY: run test lint bench setup test-cluster
 
 # The main job. More settings: make run ARGS="workload=gpt2-small precision=bf16"
 run: setup
@@ -10,6 +10,10 @@ run: setup
 # By file, so that the tests of a file share its servers and baselines. conftest.py puts the longest files first.
 test: setup
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Several hosts, Slurm and Kubernetes, in namespaces. Run it as root, after tests/cluster/install.sh.
+test-cluster: setup
+	TRAINPRINT_TEST_EVERYTHING=1 $(BIN)/pytest -q tests/cluster $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

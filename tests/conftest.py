@@ -24,6 +24,9 @@ LONGEST_FILES = (
     "hard_cases frameworks launchers recording causes findings hidden_inputs"
 )
 
+# They take minutes and need root. `make test-cluster` names the folder, and so runs them.
+collect_ignore = ["cluster"]
+
 switch_off_telemetry()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for variable in ("CI", "TRAINPRINT_STORE", "PREFECT_API_URL", "SLURMD_NODENAME", "NODE_NAME"):

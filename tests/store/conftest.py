@@ -60,17 +60,7 @@ def s3_server(tmp_path_factory):
         give_up = pytest.fail if os.environ.get("TRAINPRINT_TEST_EVERYTHING") == "1" else pytest.skip
         give_up("needs SeaweedFS: micromamba create -y -p .tools/seaweedfs -c conda-forge seaweedfs")
     folder = tmp_path_factory.mktemp("weed")
-    keys = {"accessKey": KEYS["AWS_ACCESS_KEY_ID"], "secretKey": KEYS["AWS_SECRET_ACCESS_KEY"]}
-    identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    ports = dict(zip(PORT_FLAGS, free_ports(len(PORT_FLAGS)), strict=True))
-    command = [
-        *(weed, "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json", "-master.telemetry=false"),
-        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),
-        *("-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=1MiB"),
-        *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
-        *(f"{flag}={port}" for flag, port in ports.items()),
-    ]
+    command, ports = weed_command(weed, folder, "127.0.0.1")
     address = f"127.0.0.1:{ports['-s3.port']}"
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env={"HOME": str(folder)})
@@ -82,9 +72,29 @@ def s3_server(tmp_path_factory):
     finally:
         server.kill()
         server.wait()
-        for port in ports.values():
-            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
-                leftover.unlink()
+        remove_sockets(ports)
+
+
+def weed_command(weed, folder, ip):
+    """Return the command that starts SeaweedFS, and its ports by their flags."""
+    keys = {"accessKey": KEYS["AWS_ACCESS_KEY_ID"], "secretKey": KEYS["AWS_SECRET_ACCESS_KEY"]}
+    identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = dict(zip(PORT_FLAGS, free_ports(len(PORT_FLAGS)), strict=True))
+    command = [
+        *(weed, "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json", "-master.telemetry=false"),
+        *(f"-ip={ip}", f"-ip.bind={ip}", f"-s3.ip.bind={ip}", "-s3.port.iceberg=0"),
+        *("-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=1MiB"),
+        *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
+        *(f"{flag}={port}" for flag, port in ports.items()),
+    ]
+    return command, ports
+
+
+def remove_sockets(ports):
+    for port in ports.values():
+        for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+            leftover.unlink()
 
 
 def _create_bucket(address, server, log):
