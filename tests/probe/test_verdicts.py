@@ -12,6 +12,7 @@ from tests.fleet.test_check import add_fleet, check
 from tests.probe.test_wrong_answers import CASES, Replacing, aten, by_fft, in_bf16
 from tests.store import making
 from trainprint.cli.main import main
+from trainprint.core.places import Device
 from trainprint.core.platform import Platform
 from trainprint.core.probe_result import ProbeError, ProbeResult
 from trainprint.flows.configure import configure
@@ -145,10 +146,13 @@ def test_a_failed_probe_is_evidence_against_a_script_that_drifts(store, probe_he
     (odd,) = add_fleet(store, "y", name="script", is_script=True)
     with FaultyProducts(LANE):
         failed = probe_here(odd.node)
-    odd = replace(odd, device=failed.device)
+    # The script's allocation gave the same card another number.
+    card = Device("cuda:3", "H100", "GPU-a")
+    odd = replace(odd, device=replace(card, name="cuda:0"))
     assert making.verdict_on(store, odd).next == "review"
-    store.add_check(making.verdict_on(store, failed))
+    store.add_check(replace(making.verdict_on(store, failed), device=card))
     assert making.verdict_on(store, odd).next == "drain"
+    assert making.verdict_on(store, replace(odd, device=replace(card, uuid="GPU-b"))).next == "review"
 
 
 @pytest.mark.parametrize(

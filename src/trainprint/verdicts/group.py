@@ -131,7 +131,9 @@ class Group:
         """Say whether the run's device has an open fault that no user's setting can have caused."""
         faults = self.faults_of(run.lead_node)
         on_device = [
-            run_id for run_id, check in faults.items() if check.next is Next.DRAIN and check.device == run.device
+            run_id
+            for run_id, check in faults.items()
+            if check.next is Next.DRAIN and check.device.key == run.device.key
         ]
         return any(run.device_fault or not run.is_users_code for run in readable(self.store.run, on_device, []))
 
