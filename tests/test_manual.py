@@ -15,7 +15,7 @@ from trainprint.cli.main import build_parser, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The others' examples need a cluster or the user's own files. Their commands are parsed here, and tested elsewhere.
-GUIDES = ("accept-nodes", "diff", "findings", "gate-an-upgrade", "reproduce")
+GUIDES = ("accept-nodes", "diff", "findings", "gate-an-upgrade", "probe", "reproduce")
 RUNNABLE = ["README.md", *(f"docs/{guide}.md" for guide in GUIDES)]
 
 
@@ -45,6 +45,7 @@ def test_the_examples_run(name, tmp_path, monkeypatch, capsys, forked_audit):
                 patch.setenv(*words.pop(0).split("="))
             # tests/flows has the embedded server, which costs more than any of these trainings.
             quick = ["orchestrator=none"] if words[1] in ("run", "record") else []
+            quick += ["workload.seconds=0"] if words[1] == "probe" else []
             assert main([words[1], *quick, *words[2:]]) == ("# exits 1" in line), (line, capsys.readouterr())
     printed = " ".join(capsys.readouterr().out.split())
     for shown in blocks(ROOT / name, "text"):
