@@ -50,6 +50,15 @@ def test_rollbacks_walk_back_and_can_be_undone(store):
     assert cli(store, "baseline", "rollback", "--to", "6").code == 2
 
 
+def test_each_move_names_its_own_account(store, monkeypatch):
+    for user, bits in (("ann", 0), ("bob", 1)):
+        monkeypatch.setenv("LOGNAME", user)
+        promoted(store, bits=bits)
+    monkeypatch.setenv("LOGNAME", "cy")
+    cli(store, "baseline", "rollback")
+    assert [move["by"] for move in cli(store, "baseline", "history", "--json").json] == ["ann", "bob", "cy"]
+
+
 def test_the_first_move_is_undone_only_when_spelt_out(store):
     assert cli(store, "baseline", "rollback").code == 2
     run = promoted(store)

@@ -19,9 +19,10 @@ from trainprint.cli.main import main
 from trainprint.core.places import Device, DeviceFault
 from trainprint.core.verdict import Next, Verdict
 from trainprint.store.records import Check, new_id
+from trainprint.store.saved_states import folder_of
 from trainprint.store.store import Store
-from trainprint.verdicts.saved_states import present_state, save_check
-from trainprint.verdicts.state import node_states
+from trainprint.verdicts.saved_states import PresentStates, present_state, save_check
+from trainprint.verdicts.state import NodeState, node_states
 
 FORMATS = ("text", "slurm", "nhc", "npd", "nagios")
 CODES = {"sound": [0, 0, 0, 0, 0], "review": [1, 0, 0, 0, 1], "drain": [1, 1, 1, 1, 2], "unknown": [3, 0, 0, 2, 3]}
@@ -196,6 +197,29 @@ def test_damage_hides_no_fault_and_passes_no_node(store):
     give(store, "match")
     cli(store, "fleet", "check")
     assert state(store) == "drain" and "states" not in cli(store, "verify").out
+
+
+def test_the_states_of_all_nodes_are_those_of_each_through_every_change(store):
+    reader = PresentStates(store)
+
+    def standing():
+        states = reader.read([])
+        for node in ("n1", "n2"):
+            together, alone = states.get(node, NodeState()), present_state(store, node, [])
+            assert (together.open_faults, together.latest) == (alone.open_faults, alone.latest)
+        return {node: state.present and state.present.verdict for node, state in states.items()}
+
+    assert standing() == {}
+    give(store, "corrupt", is_saved=False)
+    assert standing() == {"n1": "corrupt"}
+    give(store, "match", node="n2")
+    assert standing() == {"n1": "corrupt", "n2": "match"}
+    give(store, "corrupt", node="n2", suspects=["n2"])
+    cli(store, "fleet", "clear", "n1", "--reason", "repaired")
+    assert standing() == {"n1": None, "n2": "corrupt"}
+    for folder in (folder_of("n2"), "states/all"):
+        flip(next(Path(store.full_path(folder)).glob("*.parquet")))
+        assert standing() == {"n1": None, "n2": "corrupt"}
 
 
 def test_writers_at_once_lose_no_verdict(store):

@@ -1,5 +1,6 @@
-"""Finds this node's name, and checks that a name means exactly one node to a scheduler."""
+"""Finds the names of this node and its user, and checks that a name means exactly one node to a scheduler."""
 
+import getpass
 import os
 import re
 import socket
@@ -22,6 +23,14 @@ def local_node_name() -> str:
     # Outside Kubernetes, NODE_NAME may mean anything. Jenkins sets it too.
     pods_node = variables.get("NODE_NAME") if "KUBERNETES_SERVICE_HOST" in variables else None
     return variables.get("SLURMD_NODENAME") or pods_node or socket.gethostname()
+
+
+def user_name() -> str:
+    """Return the name of the account that runs this process. A container may have none."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return "unknown"
 
 
 def is_node_name(name: str) -> bool:

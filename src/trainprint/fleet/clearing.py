@@ -1,9 +1,9 @@
 """`fleet clear`: lifts the faults of nodes that were repaired or retired."""
 
-import getpass
 from datetime import UTC, datetime
 
 from trainprint.core.errors import StoreError, UsageError, did_you_mean
+from trainprint.core.node_names import user_name
 from trainprint.fleet.hostlist import expand
 from trainprint.fleet.inventory import forget_inventory
 from trainprint.store.fleets import Clear, add_clear
@@ -34,7 +34,7 @@ def clear_nodes(store: Store, node_list: str, reason: str, problems: list[StoreE
             datetime.now(UTC),
             node,
             reason,
-            _user(),
+            user_name(),
             sorted({run_id for known in (states, saved) for run_id in known.get(node, NodeState()).open_faults}),
             earlier,
         )
@@ -45,10 +45,3 @@ def clear_nodes(store: Store, node_list: str, reason: str, problems: list[StoreE
         forget_inventory(store, clear.node)
     save_judgement(store, states, [], clears)
     return clears
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return "unknown"

@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from typing import Self
 
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError
+from trainprint.core.node_names import user_name
 from trainprint.core.platform import Platform
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.store import claims, parquet
@@ -66,6 +67,7 @@ class Baselines:
             reason=reason,
             moved=datetime.now(UTC),
             number=self.number + 1,
+            by=user_name(),
         )
         others = [
             # Platforms that share a run share the confidence in it.

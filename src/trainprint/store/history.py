@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did_you_mean
+from trainprint.core.node_names import user_name
 from trainprint.store.baselines import Baselines, move_numbers, move_path, workload_keys
 from trainprint.store.listing import readable
 from trainprint.store.records import Baseline
@@ -63,7 +64,8 @@ def roll_back(store: Store, key: str, reason: str, *, to: int | None = None) -> 
     known = restored or moves(store, key, [])
     if not known:
         raise DamagedFileError(f"every move in {store.full_path(f'baselines/{key}')} is damaged. Promote a run.")
-    note = replace(known[-1], action="rollback", reason=reason, moved=datetime.now(UTC), number=newest + 1, restores=to)
+    note = replace(known[-1], action="rollback", reason=reason, moved=datetime.now(UTC), number=newest + 1)
+    note = replace(note, restores=to, by=user_name())
     if not Baselines(store, key, newest, []).publish([*restored, note]):
         # Trying again would undo a move that the user has not seen.
         raise StoreError("the baseline moved meanwhile, and nothing was undone. See 'trainprint baseline history'.")

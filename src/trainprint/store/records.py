@@ -272,9 +272,11 @@ class Baseline(Record):
     """Of the move, counted from 1 within the workload."""
     restores: int | None = None
     """For a rollback, the move whose state it brought back."""
+    by: str | None = None
+    """The account under which the move was made. Earlier releases did not record it."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(("name", "run", "fingerprint", "node", "action", "reason"), pa.string()),
+        **dict.fromkeys(("name", "run", "fingerprint", "node", "action", "reason", "by"), pa.string()),
         "provisional": pa.bool_(),
         "moved": TIME,
         "number": pa.int64(),

@@ -1,11 +1,14 @@
 """Keeps each node's state in the store as verdicts and clears are given, and reads it back without the history."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.core.verdict import Next
+from trainprint.store.files import Entry
 from trainprint.store.fleets import Clear
+from trainprint.store.listing import listed
 from trainprint.store.records import Check
 from trainprint.store.saved_states import ALL_NODES, SavedState, folder_of, read_states, state_files, write_states
 from trainprint.store.store import Store
@@ -13,6 +16,7 @@ from trainprint.verdicts.state import NodeState, accused_state, merged, node_sta
 
 # A node that fails every hour for a year must not make its state slow to read.
 _MAX_FAULTS, _MAX_LATEST = 100, 1000
+_STATE_FOLDER = re.compile(r"states/(all|[0-9a-f]{24})")
 
 
 def present_state(store: Store, node: str, problems: list[StoreError]) -> NodeState:
@@ -24,6 +28,56 @@ def present_state(store: Store, node: str, problems: list[StoreError]) -> NodeSt
     except DamagedFileError:
         pass
     return node_states(store, problems, node=node).get(node, NodeState())
+
+
+class PresentStates:
+    """Gives the `present_state` of every node, again and again. It reads only the folders that have changed."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._folders: dict[str, tuple[list[Entry], dict[str, NodeState] | None]] = {}
+        self._history: tuple[list[list[str]], dict[str, NodeState]] = ([], {})
+
+    def read(self, problems: list[StoreError]) -> dict[str, NodeState]:
+        root = ALL_NODES.partition("/")[0]
+        # A walk can miss a file that is being replaced, so a folder that seems empty is read all the same.
+        entries: dict[str, list[Entry]] = {f"{root}/{name}": [] for name in self._store.files.names(root)}
+        for entry in self._store.files.walk(root):
+            entries.setdefault(entry.path.rpartition("/")[0], []).append(entry)
+        entries = {folder: files for folder, files in entries.items() if _STATE_FOLDER.fullmatch(folder)}
+        self._folders = {folder: (files, self._states_in(folder, files)) for folder, files in entries.items()}
+        own = {folder: states for folder, (_, states) in self._folders.items()}
+        if not (of_all := own.pop(ALL_NODES, None)):
+            return self._from_history(problems)
+        found = dict(of_all)
+        for node, state in (pair for states in own.values() for pair in (states or {}).items()):
+            found[node] = merged([of_all[node], state]) if node in of_all else state
+        if damaged := {folder for folder, states in own.items() if states is None}:
+            history = self._from_history(problems)
+            found |= {node: history.get(node, NodeState()) for node in found | history if folder_of(node) in damaged}
+        return found
+
+    def _states_in(self, folder: str, files: list[Entry]) -> dict[str, NodeState] | None:
+        """Return None if the folder is damaged."""
+        known_files, known = self._folders.get(folder, ([], None))
+        if known and files and known_files == files:
+            return known
+        if (saved := _read(self._store, folder, None)) is None:
+            return None
+        found = defaultdict(list)
+        for state in saved[0]:
+            found[state.node].append(_restored(state))
+        return {node: merged(states) for node, states in found.items()}
+
+    def _from_history(self, problems: list[StoreError]) -> dict[str, NodeState]:
+        files = [listed(self._store, folder, []) for folder in ("checks", "fleets", "clears")]
+        if files == self._history[0]:
+            return self._history[1]
+        damage: list[StoreError] = []
+        states = node_states(self._store, damage)
+        problems += damage
+        self._history = ([] if damage else files, states)
+        return states
 
 
 def saved_states(store: Store, nodes: Collection[str]) -> dict[str, NodeState]:
