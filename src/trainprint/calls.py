@@ -49,7 +49,7 @@ def runs(*, store: Location = None) -> pa.Table:
     """Return a row for each stored run, oldest first. Settings and figures are columns, such as `workload.seed`."""
     opened = Store(store)
     problems: list[StoreError] = []
-    found = list(readable(opened.run, opened.run_order(), problems))
+    found = list(readable(opened.run, opened.run_index().order(), problems))
     if problems:
         raise problems[0]
     table = Run.to_table(found).select(_RUN_COLUMNS)

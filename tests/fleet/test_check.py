@@ -8,7 +8,8 @@ import pytest
 from tests.store.making import add_changed, add_run, cli, flip, paths_in, verdict_on
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.store.baselines import all_baselines, promote
-from trainprint.store.fleets import fleet_ids, node_history, read_fleet
+from trainprint.store.check_index import checks_on
+from trainprint.store.fleets import fleet_ids, read_fleet
 from trainprint.store.store import Store
 
 
@@ -130,7 +131,7 @@ def test_corrupt_stands_through_clean_runs_age_and_prune_until_cleared(store):
     assert verdicts(check(store, "--nodes", "n[1-3]")) == "match inconclusive match"
     add_run(store, node="n2", bits="x")
     assert verdicts(check(store)) == "match match match"
-    assert [row.verdict for row in node_history(store, "n2", [])][-3:] == ["corrupt", "inconclusive", "match"]
+    assert [row.verdict for row in checks_on(store, "n2", [])][-3:] == ["corrupt", "inconclusive", "match"]
     cli(store, "prune", "--older-than", "0s")
     assert bad.run not in store.ids("runs") and not fleet_ids(store)
 

@@ -12,7 +12,7 @@ from tests.fleet.test_check import add_fleet, check, with_baseline
 from tests.store.making import add_check, add_run, cli, flip, paths_in
 from trainprint.store import holds
 from trainprint.store.baselines import promote
-from trainprint.store.check_index import MAX_UNINDEXED
+from trainprint.store.index import MAX_UNINDEXED
 from trainprint.store.store import Store
 
 
@@ -156,8 +156,8 @@ def test_one_verdict_reads_only_the_checks_that_accuse_its_node(store, monkeypat
     assert set(read) == {newest["check"], alone["check"], store.ids("checks")[-1]}
     assert bad.run in " ".join(checked(store, good["n3"])["notes"])
 
-    (index,) = store.files.names("index")
-    flip(store.full_path(f"index/{index}"))
+    (index,) = store.files.names("index/checks")
+    flip(store.full_path(f"index/checks/{index}"))
     assert bad.run in " ".join(checked(store, good["n3"])["notes"]) and problems(store) == []
     cli(store, "fleet", "clear", "n3", "--reason", "repaired")
     assert checked(store, good["n3"])["notes"] == []

@@ -53,7 +53,7 @@ def _report(args: argparse.Namespace) -> int:
 def _runs_page(store: "Store", references: list[str], problems: list[StoreError]) -> str:
     from trainprint.comparison.runs import compare_stored
     from trainprint.report import pages
-    from trainprint.store.listing import checks_of
+    from trainprint.store.check_index import checks_of
     from trainprint.store.references import find_run
 
     if len(references) > 2:
@@ -77,16 +77,11 @@ def _fleet_page(store: "Store", reference: str) -> str:
 
 def _history_page(store: "Store", node: str, problems: list[StoreError]) -> str:
     from trainprint.report.pages import history_page
-    from trainprint.store.fleets import node_history
-    from trainprint.store.listing import readable
+    from trainprint.store.check_index import checks_on
     from trainprint.verdicts.state import NodeState, node_states
 
-    alone = list(readable(store.check, store.ids("checks"), problems))
-    checks = [check for check in alone if check.node == node] + node_history(store, node, problems)
-    if not checks:
-        raise UsageError(
-            f"there is no verdict on a node '{node}'.{did_you_mean(node, {check.node for check in alone})}"
-        )
+    if not (checks := checks_on(store, node, problems)):
+        raise UsageError(f"there is no verdict on a node '{node}'.{did_you_mean(node, node_states(store, []))}")
     return history_page(
         node, node_states(store, [], node=node).get(node, NodeState()), sorted(checks, key=lambda check: check.checked)
     )

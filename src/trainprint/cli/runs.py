@@ -2,21 +2,22 @@
 
 import argparse
 from collections.abc import Mapping
-from functools import partial
-from itertools import islice
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
-from trainprint.cli.output import Commands, add_command, emit
+from trainprint.cli.output import Commands, add_command, console, emit
 from trainprint.cli.tables import print_fields, print_line, print_table, warn, whole_number
 from trainprint.core.platform import FieldKind, field_kind
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from rich.console import Console
 
     from trainprint.core.errors import StoreError
     from trainprint.store.records import Check, Run
 
 _LISTED = ("run", "name", "node", "started", "status", "last_step", "fingerprint", "rerun_of", "faulted", "dry")
+_MARKS = ("running", "rerun", "faulted", "dry", "non-finite")
 _MAX_EPOCHS_SHOWN = 20
 _MAX_IMPORTS_SHOWN = 20
 
@@ -31,33 +32,43 @@ def register(commands: Commands) -> None:
 
 
 def _list(args: argparse.Namespace) -> int:
-    from trainprint.store.listing import readable
+    import pyarrow.compute as pc
+
+    from trainprint.cli.columns import print_columns, print_json_rows
+    from trainprint.store.index import equals
     from trainprint.store.store import Store
+
+    def is_chosen(runs: "pa.Table") -> "pa.ChunkedArray":
+        wanted = (equals(runs[name], value) for name in ("name", "node") if (value := getattr(args, name)) is not None)
+        return reduce(pc.and_, wanted, runs["name"].is_valid())
 
     store = Store(args.store)
     problems: list[StoreError] = []
-    newest_first = readable(store.run, reversed(store.run_order()), problems)
-    chosen = (run for run in newest_first if args.name in (None, run.name) and args.node in (None, run.node))
-    listed, rows = [], []
-    for run in islice(chosen, args.limit):
-        fields = run.to_json()
-        listed.append({name: fields[name] for name in _LISTED})
-        fingerprint = run.fingerprint and run.fingerprint[:12]
-        rows.append([run.run, run.name, run.node, _format_status(run), run.last_step, fingerprint])
+    runs = store.run_index(*_LISTED[1:], "nonfinite", "is_running").newest(args.limit, is_chosen, problems)
     warn(problems)
-
-    def draw(console: "Console") -> None:
-        if rows:
-            print_table(console, ["run", "name", "node", "status", "steps", "fingerprint"], reversed(rows))
-        else:
-            print_line(console, f"No runs to list in the store '{store.location}'.")
-
-    emit(args, listed[::-1], draw)
+    if args.json:
+        print_json_rows(runs.rename_columns({"file": "run"}).select(_LISTED))
+    elif runs:
+        print_columns(_as_shown(runs))
+    else:
+        print_line(console(), f"No runs to list in the store '{store.location}'.")
     return 0
 
 
+def _as_shown(runs: "pa.Table") -> "pa.Table":
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    flags = runs["is_running"], runs["rerun_of"].is_valid(), runs["faulted"], runs["dry"], runs["nonfinite"]
+    marks = (pc.if_else(flag, word, None) for word, flag in zip(_MARKS, flags, strict=True))
+    status = pc.binary_join_element_wise(runs["status"], *marks, ", ", null_handling="skip")
+    fingerprints = pc.utf8_slice_codeunits(runs["fingerprint"], 0, 12)
+    columns = [runs["file"], runs["name"], runs["node"], status, runs["last_step"], fingerprints]
+    return pa.table(columns, ["run", "name", "node", "status", "steps", "fingerprint"])
+
+
 def _show(args: argparse.Namespace) -> int:
-    from trainprint.store.listing import checks_of
+    from trainprint.store.check_index import checks_of
     from trainprint.store.references import find_run
     from trainprint.store.store import Store
 
@@ -76,14 +87,8 @@ def _show(args: argparse.Namespace) -> int:
 def _format_status(run: "Run") -> str:
     from trainprint.store.snapshots import STILL_RUNNING
 
-    marks = {
-        "running": run.error == STILL_RUNNING,
-        "rerun": run.rerun_of,
-        "faulted": run.faulted,
-        "dry": run.dry,
-        "non-finite": run.nonfinite,
-    }
-    return ", ".join([run.status, *(word for word, applies in marks.items() if applies)])
+    flags = run.error == STILL_RUNNING, run.rerun_of, run.faulted, run.dry, run.nonfinite
+    return ", ".join([run.status, *(word for word, applies in zip(_MARKS, flags, strict=True) if applies)])
 
 
 def _without_long_lists(platform: Mapping[str, Any]) -> dict[str, Any]:

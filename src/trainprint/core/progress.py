@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int | None], None]]:
+def progress_bar(label: str, *, is_shown: bool = True) -> Iterator[Callable[[int, int | None], None]]:
     """Yield a function that takes the count reached, and the total where that is known."""
-    if not sys.stderr.isatty():
+    if not (is_shown and sys.stderr.isatty()):
         yield lambda done, total: None
         return
     from rich.console import Console

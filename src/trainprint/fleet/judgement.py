@@ -10,6 +10,7 @@ from trainprint.core.progress import announce
 from trainprint.core.verdict import Next, Verdict, severity
 from trainprint.core.workload_spec import key_of
 from trainprint.fleet.reports import Reports, Slot, read_reports, slot_of
+from trainprint.store.check_index import index_judgement
 from trainprint.store.fleets import Clear, add_clear, add_fleet
 from trainprint.store.listing import readable
 from trainprint.store.records import Check, Run, new_id
@@ -109,6 +110,7 @@ def store_judgement(store: Store, judgement: Judgement) -> list[Check]:
         for clear in judgement.overruled:
             add_clear(store, clear)
         write_judged(store, judgement.judged)
+        index_judgement(store, checks)
         save_judgement(store, judgement.states, checks, judgement.overruled)
     except StoreError as error:
         announce(why := f"This judgement could not be stored whole: {error}.")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from trainprint.core.errors import StoreError
 from trainprint.core.progress import progress_bar
 from trainprint.store.baselines import move_numbers
+from trainprint.store.check_index import checked_runs
 from trainprint.store.listing import readable, readable_in_threads
 from trainprint.store.records import Run, id_floor, time_of
 from trainprint.store.run_lists import Judged, read_judged, read_set_aside
@@ -54,7 +55,6 @@ def read_reports(
     """The runs in `ordered` were made just now, whatever their nodes' clocks say."""
     now, arrivals, before = datetime.now(UTC), store.arrivals(), read_judged(store, problems)
     floor = id_floor(now - max_age)
-    checked = {run_id for state in states.values() for run_id in state.checked_runs}
     # A run that is dated long ago but arrived after a recent one is from a node whose clock is behind.
     recent = dropwhile(lambda run_id: run_id < floor, arrivals)
     wanted = {*recent, *ordered, *(arrivals.keys() - before.runs)}
@@ -65,6 +65,7 @@ def read_reports(
     runs, settled = [], set()
     with progress_bar("reading runs") as progress:
         ids = [run_id for run_id in arrivals if run_id in wanted]
+        checked = checked_runs(store, [run_id for run_id in ids if run_id < floor])
         for number, run in enumerate(readable_in_threads(store.run, ids, problems), 1):
             progress(number, len(ids))
             is_trial = (run.dry or bool(run.workload.get("remedies"))) and not run.device_fault
@@ -75,8 +76,7 @@ def read_reports(
                 and run.workload.get("determinism") != "off"
             ):
                 last_runs |= dict.fromkeys(run.nodes, run.run)
-            is_done_with = run.run < floor and run.run in checked
-            if run.run in ordered or not (is_trial or is_done_with or is_set_aside(run.lead_node, run.run)):
+            if run.run in ordered or not (is_trial or run.run in checked or is_set_aside(run.lead_node, run.run)):
                 runs.append(_without_bulk(run))
             else:
                 settled.add(run.run)

@@ -3,8 +3,9 @@
 import os
 import re
 import shutil
+import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
@@ -17,6 +18,14 @@ class Entry(NamedTuple):
     size: int
     modified: float
     is_dead_link: bool = False
+
+
+class Listing(NamedTuple):
+    """What is directly in a folder, in no order and with the hidden files."""
+
+    names: list[str]
+    entry: Callable[[str], Entry | None]
+    """Takes a name. It gives None for a folder, or a file that has gone. On a disk each call costs a request."""
 
 
 class Files(Protocol):
@@ -34,6 +43,9 @@ class Files(Protocol):
 
     def names(self, folder: str) -> list[str]:
         """List the files and folders directly in `folder`, sorted. A missing folder is empty."""
+
+    def listing(self, folder: str) -> Listing:
+        """List a folder that may be too large to sort, or to ask for the time of every file."""
 
     def walk(self, folder: str) -> list[Entry]:
         """List every file at any depth below `folder`, sorted, including hidden ones."""
@@ -86,12 +98,22 @@ class FolderFiles:
             return (self._root / path).exists()
 
     def names(self, folder: str) -> list[str]:
+        return sorted(name for name in self.listing(folder).names if not name.startswith("."))
+
+    def listing(self, folder: str) -> Listing:
+        def entry(name: str) -> Entry | None:
+            with suppress(FileNotFoundError), self._explained("read"):
+                status = os.lstat(f"{self.location}/{folder}/{name}")
+                if not stat.S_ISDIR(status.st_mode):
+                    return Entry(f"{folder}/{name}", status.st_size, status.st_mtime)
+            return None
+
         try:
             with self._explained("read"):
-                return sorted(name for name in os.listdir(self._root / folder) if not name.startswith("."))
+                return Listing(os.listdir(self._root / folder), entry)
         except FileNotFoundError:
             self._require_no_dead_link(folder)
-            return []
+            return Listing([], entry)
 
     def walk(self, folder: str) -> list[Entry]:
         self._require_no_dead_link(folder)

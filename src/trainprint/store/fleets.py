@@ -15,7 +15,8 @@ from trainprint.store.records import TIME, Check, Record
 from trainprint.store.store import MAX_RECORD_BYTES, Store
 
 MAX_ROWS = 1_000_000
-_GROUP_ROWS = 20_000
+_GROUP_ROWS = 1000
+"""Small groups let a node's history skip most of each judgement."""
 
 
 @dataclass(frozen=True)
@@ -62,30 +63,30 @@ def add_fleet(store: Store, checks: Sequence[Check]) -> None:
 
 def read_fleet(store: Store, fleet_id: str, *, node: str | None = None) -> list[Check]:
     """Return a row for each node, device and workload, worst first. A row about the store has an empty `node`."""
-    table = fleet_table(store, fleet_id)
-    rows = [row for row, name in enumerate(table["node"].to_pylist()) if node in (None, name)]
-    return fleet_rows(store, fleet_id, table, rows)
+    if node is None:
+        return fleet_rows(store, fleet_id)
+    names = fleet_table(store, fleet_id, None, ["node"]).to_pydict().get("node", [])
+    return fleet_rows(store, fleet_id, [row for row, name in enumerate(names) if name == node])
 
 
-def fleet_rows(store: Store, fleet_id: str, table: pa.Table, rows: list[int]) -> list[Check]:
+def fleet_rows(
+    store: Store, fleet_id: str, rows: Sequence[int] | None = None, columns: list[str] | None = None
+) -> list[Check]:
+    """Return a judgement's verdicts, or those in the sorted `rows`. Fields outside `columns` take their defaults."""
+    table, path = fleet_table(store, fleet_id, rows, columns), store.full_path(fleet_path(fleet_id))
+    if rows is None and not table:
+        raise DamagedFileError(f"{path} is not a judgement")
     try:
-        return Check.from_table(table.take(pa.array(rows, pa.int64())))
+        return Check.from_table(table)
     except (TypeError, ValueError, AttributeError, RecursionError, pa.ArrowException) as error:
-        raise DamagedFileError(f"{store.full_path(fleet_path(fleet_id))} is not a judgement: {error}") from error
+        raise DamagedFileError(f"{path} is not a judgement: {error}") from error
 
 
-def fleet_table(store: Store, fleet_id: str) -> pa.Table:
-    path = fleet_path(fleet_id)
-    table = parquet.decode_bounded(store.read_bytes(path, MAX_RECORD_BYTES), store.full_path(path), MAX_ROWS)
-    if not len(table) or not {"node", "name", "device", "verdict", "run", "baseline"} <= set(table.column_names):
-        raise DamagedFileError(f"{store.full_path(path)} is not a judgement")
-    return table
-
-
-def node_history(store: Store, node: str, problems: list[StoreError]) -> list[Check]:
-    """Return the node's rows in every fleet judgement, oldest first."""
-    judgements = readable(lambda fleet_id: read_fleet(store, fleet_id, node=node), fleet_ids(store), problems)
-    return [check for checks in judgements for check in checks]
+def fleet_table(
+    store: Store, fleet_id: str, rows: Sequence[int] | None = None, columns: list[str] | None = None
+) -> pa.Table:
+    content = store.read_bytes(path := fleet_path(fleet_id), MAX_RECORD_BYTES)
+    return parquet.decode_bounded(content, store.full_path(path), MAX_ROWS, columns, rows)
 
 
 def add_clear(store: Store, clear: Clear) -> None:

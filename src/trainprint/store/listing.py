@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.store.parquet import NewerFormatError
-from trainprint.store.records import Check, Run, id_floor
-from trainprint.store.store import Store
+
+if TYPE_CHECKING:
+    from trainprint.store.store import Store
 
 T = TypeVar("T")
 K = TypeVar("K")
-# The node that judged a run may have a clock far behind that of the node that trained.
-_CLOCK_SKEW = timedelta(days=2)
 _THREADS, _BATCH = 4, 50
 
 
@@ -26,7 +24,7 @@ def readable(read: Callable[[K], T], keys: Iterable[K], problems: list[StoreErro
             problems.append(error)
 
 
-def listed(store: Store, folder: str, problems: list[StoreError]) -> list[str]:
+def listed(store: "Store", folder: str, problems: list[StoreError]) -> list[str]:
     """Return the ids in a folder. One that cannot be read adds to `problems`."""
     try:
         return store.ids(folder)
@@ -44,10 +42,3 @@ def readable_in_threads(read: Callable[[K], T], keys: Sequence[K], problems: lis
             yield from records
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def checks_of(store: Store, run: Run, problems: list[StoreError]) -> list[Check]:
-    """Return the checks that name the run, oldest first."""
-    floor = id_floor(run.started - _CLOCK_SKEW)
-    later = [check_id for check_id in store.ids("checks") if check_id >= floor]
-    return [check for check in readable(store.check, later, problems) if run.run in (check.run, check.rerun)]

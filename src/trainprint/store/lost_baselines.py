@@ -37,5 +37,6 @@ def describe_loss(store: Store, path: str) -> str:
 
 def _passed_workloads(store: Store) -> set[str]:
     """Return the workloads that a stored verdict has passed. The first release wrote no receipts."""
-    runs = {run for entry in read_index(store, [], may_update=False) for run in entry.baselines}
+    rows = read_index(store, ["is_pass", "baseline"], [])
+    runs = rows["baseline"].filter(rows["is_pass"]).drop_null().unique().to_pylist()
     return {run.workload.key for run in readable(store.run, runs, [])}

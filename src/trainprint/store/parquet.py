@@ -7,7 +7,8 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO
 
@@ -61,20 +62,38 @@ def decode(content: bytes, name: str, columns: list[str] | None = None) -> pa.Ta
         return pq.ParquetFile(pa.BufferReader(content), pre_buffer=False).read(columns, use_threads=False)
 
 
-def decode_bounded(content: bytes, name: str, max_rows: int) -> pa.Table:
-    """Decode a file, unless it would unpack to a huge table."""
+def decode_bounded(
+    content: bytes, name: str, max_rows: int, columns: list[str] | None = None, rows: Sequence[int] | None = None
+) -> pa.Table:
+    """Decode a file, unless it would unpack to a huge table. `rows` chooses some, in ascending order."""
     verify(io.BytesIO(content), name)
     with explained(name):
         source = open_bounded(pa.BufferReader(content), name, max_rows=max_rows)
-        if source.metadata.num_rows <= 1:
-            return source.read(use_threads=False)
+        if source.metadata.num_rows <= 1 and rows is None:
+            return source.read(columns, use_threads=False)
+        groups, places = (None, None) if rows is None else _locate(source, rows)
         batches, size = [], 0
-        for batch in bounded_batches(source):
+        for batch in bounded_batches(source, groups, columns):
             batches.append(batch)
             size += batch.nbytes
             if size > MAX_GROUP_BYTES:
                 raise DamagedFileError(f"{name} unpacks to more than {MAX_GROUP_BYTES >> 20} MiB")
-        return pa.Table.from_batches(batches, source.schema_arrow)
+        table = pa.Table.from_batches(batches, None if batches else source.schema_arrow)
+        return table if places is None else table.take(pa.array(places, pa.int64()))
+
+
+def _locate(source: pq.ParquetFile, rows: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Return the row groups that hold the rows, which are sorted, and the rows' places within just those groups."""
+    groups, places, start, skipped = [], [], 0, 0
+    for index in range(source.num_row_groups):
+        end = start + source.metadata.row_group(index).num_rows
+        if inside := rows[bisect_left(rows, start) : bisect_left(rows, end)]:
+            groups.append(index)
+            places += [row - skipped for row in inside]
+        else:
+            skipped += end - start
+        start = end
+    return groups, places
 
 
 def open_bounded(file: BinaryIO, name: str, *, max_rows: int) -> pq.ParquetFile:
@@ -90,14 +109,16 @@ def open_bounded(file: BinaryIO, name: str, *, max_rows: int) -> pq.ParquetFile:
     return source
 
 
-def bounded_batches(source: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+def bounded_batches(
+    source: pq.ParquetFile, groups: list[int] | None = None, names: list[str] | None = None
+) -> Iterator[pa.RecordBatch]:
     """Read in batches of bounded size. Dictionary encoding can repeat a very long value in every row."""
-    for index in range(source.num_row_groups):
+    for index in range(source.num_row_groups) if groups is None else groups:
         group = source.metadata.row_group(index)
         columns = map(group.column, range(group.num_columns))
         text = sum(column.total_uncompressed_size for column in columns if column.physical_type == "BYTE_ARRAY")
         rows = max(1, min(_MAX_BATCH_ROWS, MAX_GROUP_BYTES // max(1, text)))
-        yield from source.iter_batches(rows, row_groups=[index], use_threads=False)
+        yield from source.iter_batches(rows, row_groups=[index], columns=names, use_threads=False)
 
 
 @contextmanager

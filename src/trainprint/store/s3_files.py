@@ -22,7 +22,7 @@ from botocore.utils import get_environ_proxies
 from pyarrow import fs
 
 from trainprint.core.errors import StoreError, UsageError
-from trainprint.store.files import Entry
+from trainprint.store.files import Entry, Listing
 
 _OPTIONS = ("endpoint_override", "scheme", "region")
 _NO_METADATA = "AWS_EC2_METADATA_DISABLED"
@@ -100,6 +100,16 @@ class S3Files:
     def names(self, folder: str) -> list[str]:
         names = {found.base_name for found in self._list(folder, recursive=False)}
         return sorted(name for name in names if not name.startswith("."))
+
+    def listing(self, folder: str) -> Listing:
+        found = self._list(folder, recursive=False)
+        files = {each.base_name: each for each in found if each.is_file}
+
+        def entry(name: str) -> Entry | None:
+            file = files.get(name)
+            return Entry(f"{folder}/{name}", file.size, file.mtime.timestamp()) if file else None
+
+        return Listing(list({each.base_name for each in found}), entry)
 
     def walk(self, folder: str) -> list[Entry]:
         files = (found for found in self._list(folder, recursive=True) if found.is_file)

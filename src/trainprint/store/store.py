@@ -1,21 +1,23 @@
 """Runs, traces, logs and checks in a store. Baselines are in baselines.py."""
 
-import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 import pyarrow as pa
 
-from trainprint.core.errors import DamagedFileError, StoreError, UsageError, did_you_mean
+from trainprint.core.errors import DamagedFileError, StoreError, UsageError
 from trainprint.store import claims, parquet, snapshots
 from trainprint.store.files import open_files
 from trainprint.store.holds import Hold
-from trainprint.store.records import ID_PATTERN, Check, Record, Run, id_floor, time_of
+from trainprint.store.records import ID_PATTERN, Check, Record, Run, id_floor
+
+if TYPE_CHECKING:
+    from trainprint.store.run_index import RunIndex
 
 R = TypeVar("R", bound=Record)
 _SUFFIX = ".parquet"
@@ -24,15 +26,15 @@ MAX_TABLE_BYTES = 1 << 33
 MAX_LOG_BYTES = 1 << 24
 # A fleet waits for all its nodes before it reruns any.
 _RERUN_DELAY = timedelta(hours=2)
-_BURST_GAP_SECONDS = 1
-_RUN_FILE = re.compile(rf"runs/({ID_PATTERN})\.parquet")
 _HASH = re.compile(r"[0-9a-f]{64}")
 
 
 class Store:
-    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, location: str | os.PathLike[str] | None = None, *, updates_indexes: bool = True) -> None:
         self.files = open_files(os.fspath(location or os.environ.get("TRAINPRINT_STORE") or "trainprint-store"))
         self.location = self.files.location
+        self.updates_indexes = updates_indexes
+        """Without it, a reader writes nothing. It then opens each record that the indexes lack, every time."""
         self._hold: Hold | None = None
         self._in_snapshots: dict[str, str] = {}
         """Where the snapshots that were read have their traces, by the paths that a stored run's would have."""
@@ -72,27 +74,22 @@ class Store:
         if not self.files.create(path, parquet.encode(type(record).to_table([record]))):
             raise StoreError(f"{self.full_path(path)} exists already")
 
-    def ids(self, folder: str) -> list[str]:
+    def ids(self, folder: str, prefix: str = "") -> list[str]:
         """Return the ids of the records in a folder, oldest first."""
         pattern = re.compile(ID_PATTERN + re.escape(_SUFFIX))
-        return [name.removesuffix(_SUFFIX) for name in self.files.names(folder) if pattern.fullmatch(name)]
+        names = (name for name in self.files.listing(folder).names if name.startswith(prefix))
+        return sorted(name.removesuffix(_SUFFIX) for name in names if pattern.fullmatch(name))
+
+    def run_index(self, *columns: str) -> "RunIndex":
+        # Storing a run should not load pyarrow's compute functions.
+        from trainprint.store.run_index import RunIndex
+
+        return RunIndex(self, columns)
 
     def arrivals(self) -> dict[str, float]:
-        """Return the time at which each run reached the store, oldest first. No node's own clock decides the order.
-
-        Runs that arrived in quick succession are ordered by when they were made, so a copied store keeps its order.
-        """
-        imported, stored = set(self.files.names("imported")), {}
-        for entry in self.files.walk("runs"):
-            if found := _RUN_FILE.fullmatch(entry.path):
-                stored[found[1]] = min(time_of(found[1]), entry.modified) if found[1] in imported else entry.modified
-        keys, burst, previous = {}, 0.0, -math.inf
-        for run_id in sorted(stored, key=stored.__getitem__):
-            if stored[run_id] > previous + _BURST_GAP_SECONDS:
-                burst = stored[run_id]
-            # A run cannot have been made after it arrived.
-            keys[run_id], previous = (burst, min(time_of(run_id), stored[run_id]), run_id), stored[run_id]
-        return {run_id: stored[run_id] for run_id in sorted(keys, key=keys.__getitem__)}
+        """Return the time at which each run reached the store, oldest first."""
+        table = self.run_index().arrivals()
+        return dict(zip(table["file"].to_pylist(), table["arrived"].to_pylist(), strict=True))
 
     def unfinished_runs(self) -> list[str]:
         """Return the ids of the runs that have only snapshots so far."""
@@ -102,18 +99,6 @@ class Store:
             for run_id in ids
             if snapshots.newest_snapshot(self.files, run_id) and not self.files.exists(run_path(run_id))
         ]
-
-    def run_order(self) -> list[str]:
-        """Return the ids of all runs, oldest first. An unfinished one stands where it began."""
-        unfinished, arrivals = self.unfinished_runs(), self.arrivals()
-        order = list(arrivals)
-        for run_id in unfinished:
-            if run_id not in arrivals:
-                place = len(order)
-                while place and arrivals.get(order[place - 1], 0) > time_of(run_id):
-                    place -= 1
-                order.insert(place, run_id)
-        return order
 
     @contextmanager
     def holding_new_runs(self) -> Iterator[None]:
@@ -161,15 +146,19 @@ class Store:
 
     def find_run(self, reference: str) -> Run:
         """Find a run by its id, a prefix of one, `latest` or `NAME@latest`. A rerun is never the latest."""
-        ids = sorted({*self.unfinished_runs(), *self.ids("runs")})
-        if not ids:
-            raise UsageError(f"the store '{self.location}' has no runs")
+        if re.fullmatch(ID_PATTERN, reference) and self.files.exists(run_path(reference)):
+            return self.run(reference)
         if reference == "latest" or reference.endswith("@latest"):
-            return self._latest(self.run_order(), reference.removesuffix("@latest") if "@" in reference else None)
-        found = [run_id for run_id in ids if reference and run_id.startswith(reference)]
-        if len(found) > 1:
+            name = reference.removesuffix("@latest") if "@" in reference else None
+            return self.run(self.run_index("name", "rerun_of").latest(name))
+        found = sorted(
+            {*self.ids("runs", reference), *(run for run in self.unfinished_runs() if run.startswith(reference))}
+        )
+        if len(found) > 1 and reference:
             raise UsageError(f"'{reference}' fits {len(found)} runs, among them {', '.join(found[-3:])}")
-        if not found:
+        if not found and not self.files.listing("runs").names and not self.unfinished_runs():
+            raise UsageError(f"the store '{self.location}' has no runs")
+        if not found or not reference:
             raise UsageError(f"no run '{reference}' in the store '{self.location}'. 'trainprint runs' lists them.")
         return self.run(found[0])
 
@@ -177,12 +166,10 @@ class Store:
         """Return the reruns that followed the run. They are made straight after it, so later runs are not read."""
         trained = timedelta(milliseconds=sum(run.step_times_ms))
         ceiling = id_floor(run.started + 3 * trained + _RERUN_DELAY)
-        later = [run_id for run_id in self.ids("runs") if run.run < run_id < ceiling]
         reruns = []
-        for run_id in later:
+        for run_id in self.run_index("rerun_of").reruns(run.run, ceiling):
             with suppress(DamagedFileError):
-                if (other := self.run(run_id)).rerun_of == run.run:
-                    reruns.append(other)
+                reruns.append(self.run(run_id))
         return reruns
 
     def verify_traces(self, run: Run) -> None:
@@ -211,16 +198,6 @@ class Store:
 
     def check(self, check_id: str) -> Check:
         return self.read_records(f"checks/{check_id}{_SUFFIX}", Check)[0]
-
-    def _latest(self, ids: list[str], name: str | None) -> Run:
-        # A damaged run raises here: passing over it would hand out an older run as the latest.
-        names = set()
-        for run_id in reversed(ids):
-            run = self.run(run_id)
-            if run.rerun_of is None and name in (None, run.name):
-                return run
-            names.add(run.name)
-        raise UsageError(f"no run is named '{name}' in the store '{self.location}'.{did_you_mean(name or '', names)}")
 
     def _open(self, path: str) -> BinaryIO:
         for place in filter(None, (path, self._in_snapshots.get(path))):

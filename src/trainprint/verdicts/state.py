@@ -1,15 +1,19 @@
 """The present state of each node: what the stored verdicts and clears mean today."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainprint.core.errors import StoreError
 from trainprint.core.node_names import is_node_name
 from trainprint.core.verdict import Next, Verdict, severity
-from trainprint.store.check_index import read_index
-from trainprint.store.fleets import Clear, fleet_rows, fleet_table, read_clears
-from trainprint.store.listing import listed, readable, readable_in_threads
+from trainprint.store import check_index
+from trainprint.store.fleets import Clear, read_clears
+from trainprint.store.index import equals
+from trainprint.store.listing import readable
 from trainprint.store.records import Check
 from trainprint.store.store import Store
 
@@ -26,8 +30,6 @@ class NodeState:
     latest: dict[Slot, Check] = field(default_factory=dict)
     """The newest verdict on each workload and device since the node was last cleared."""
     last_clear: Clear | None = None
-    checked_runs: set[str] = field(default_factory=set)
-    """The runs that have had a verdict of their own, outside any fleet check."""
     cleared_runs: set[str] = field(default_factory=set)
     last_run: str | None = None
     """The node's newest run in any fleet check."""
@@ -94,7 +96,12 @@ FaultsOf = Callable[[str], Mapping[str, Check]]
 
 def node_states(store: Store, problems: list[StoreError], *, node: str | None = None) -> dict[str, NodeState]:
     """Return the state of every node that has had a verdict, or only that of `node`."""
-    return _states(store, listed(store, "checks", problems), listed(store, "fleets", problems), problems, node)
+    return _states(store, problems, node, with_latest=True)
+
+
+def standing_faults(store: Store, problems: list[StoreError]) -> dict[str, NodeState]:
+    """Return the states of all nodes without their `latest`, which would take a verdict's reading for each device."""
+    return _states(store, problems, None, with_latest=False)
 
 
 def open_faults_of(store: Store, node: str, problems: list[StoreError]) -> dict[str, Check]:
@@ -103,10 +110,11 @@ def open_faults_of(store: Store, node: str, problems: list[StoreError]) -> dict[
 
 def accused_state(store: Store, node: str, problems: list[StoreError]) -> NodeState:
     """Return one node's open faults and clears. Only the files that hold a `corrupt` verdict on it are read."""
-    accusing = [entry for entry in read_index(store, problems, may_update=True) if node in entry.accused]
-    checks, fleets = (sorted(each.check for each in accusing if each.folder == name) for name in ("checks", "fleets"))
-    state = _states(store, checks, fleets, problems, node).get(node) if accusing else None
-    return replace(state, latest={}) if state else NodeState()
+    rows = check_index.read_index(store, ["node", "slot", "is_fault", "run"], problems)
+    if not (rows := rows.filter(pc.and_(rows["is_fault"], equals(rows["node"], node)))):
+        return NodeState()
+    state = _states_from(store, check_index.newest_in_slots(rows), problems, node).get(node, NodeState())
+    return replace(state, latest={})
 
 
 def states_after(
@@ -122,19 +130,29 @@ def states_after(
     return states
 
 
-def _states(
-    store: Store, check_ids: Sequence[str], fleet_ids: Sequence[str], problems: list[StoreError], node: str | None
-) -> dict[str, NodeState]:
-    clears = read_clears(store, problems)
-    alone = list(readable_in_threads(store.check, check_ids, problems))
-    in_fleets = list(_fleet_checks(store, fleet_ids, problems, node))
-    states = states_after(store, [*alone, *in_fleets], clears, node)
-    for check in alone:
-        states.setdefault(check.node, NodeState()).checked_runs.update(filter(None, (check.run, check.rerun)))
-    for check in in_fleets:
-        if check.node in states and check.run:
-            states[check.node].last_run = max(check.run, states[check.node].last_run or "")
+def _states(store: Store, problems: list[StoreError], node: str | None, *, with_latest: bool) -> dict[str, NodeState]:
+    rows = check_index.read_index(store, ["node", "is_own", "slot", "is_fault", "run"], problems)
+    if node is not None:
+        rows = rows.filter(equals(rows["node"], node))
+    newest = check_index.newest_in_slots(rows)
+    states = _states_from(store, newest if with_latest else newest.filter(newest["is_fault"]), problems, node)
+    for row in newest.filter(newest["is_own"]).select(["row", "node", "run", "is_fault"]).to_pylist():
+        # A fault may be filed under a name that is no node's, such as the first release's `a,b`.
+        if row["node"] in states or (row["node"] and not row["is_fault"]):
+            state = states.setdefault(row["node"], NodeState())
+            if row["run"] and row["row"] is not None:
+                state.last_run = max(row["run"], state.last_run or "")
     return {name: state for name, state in states.items() if node in (None, name)}
+
+
+def _states_from(store: Store, rows: pa.Table, problems: list[StoreError], node: str | None) -> dict[str, NodeState]:
+    """Read the verdicts of these rows of the index. A fault that was cleared is passed over."""
+    clears = read_clears(store, problems)
+    lifted = {(clear.node, run_id) for clear in clears for run_id in clear.runs}
+    keys = zip(*(rows[name].to_pylist() for name in ("is_fault", "node", "run")), strict=True)
+    counts = [not (is_fault and (name, run_id) in lifted) for is_fault, name, run_id in keys]
+    checks = check_index.read_checks(store, rows.filter(pa.array(counts, pa.bool_())), problems)
+    return states_after(store, checks, clears, node)
 
 
 def _by_node(store: Store, check: Check, wanted: str | None) -> Iterator[tuple[str, Check]]:
@@ -151,25 +169,3 @@ def _by_node(store: Store, check: Check, wanted: str | None) -> Iterator[tuple[s
     if not (run and run.is_drill(check.divergence)):
         action = check.next if is_node_name(check.node) else Next.REVIEW
         yield from ((node, replace(check, node=node, suspects=nodes, next=action)) for node in nodes)
-
-
-def _fleet_checks(
-    store: Store, fleet_ids: Sequence[str], problems: list[StoreError], node: str | None
-) -> Iterator[Check]:
-    """Yield every `corrupt` row, and the newest row on each node, workload and device. Building all would be slow."""
-    seen: set[tuple[str, ...]] = set()
-
-    def news_in(fleet_id: str) -> list[Check]:
-        table = fleet_table(store, fleet_id)
-        names = [name for name in ("node", "name", "workload_key", "device", "verdict") if name in table.column_names]
-        keys = list(zip(*(table[name].to_pylist() for name in names), strict=True))
-        rows = [
-            row
-            for row, key in enumerate(keys)
-            if node in (None, key[0]) and (key[-1] == Verdict.CORRUPT or key[:-1] not in seen)
-        ]
-        seen.update(key[:-1] for key in keys)
-        return fleet_rows(store, fleet_id, table, rows)
-
-    for checks in readable(news_in, reversed(fleet_ids), problems):
-        yield from checks
