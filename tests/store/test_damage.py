@@ -165,7 +165,7 @@ def test_limits_on_what_is_read(store, monkeypatch):
     with pytest.raises(DamagedFileError):
         parquet.verify(io.BytesIO(content), "f")
     monkeypatch.setattr(store_module, "MAX_LOG_BYTES", 3)
-    store.add_logs(run.run, {"log": b"beginning and end"})
+    store.add_logs(run.run, {"rank-0.log": b"beginning and end"})
     assert list(store.logs(run.run).values()) == ["end"]
 
 
