@@ -50,8 +50,9 @@ def prepare_prefect() -> Path:
 class Server:
     """Prefect's server, as a context manager. Entering does not wait, so the caller can work while it starts."""
 
-    def __init__(self, listener: socket.socket, variables: Mapping[str, str]) -> None:
-        self._listener, self._variables = listener, variables
+    def __init__(self, listener: socket.socket, variables: Mapping[str, str], store: str | None = None) -> None:
+        """With a `store`, it also serves that store's pages."""
+        self._listener, self._variables, self._store = listener, variables, store
         self.host, self.port = listener.getsockname()[:2]
         self.auth = variables.get("PREFECT_SERVER_API_AUTH_STRING")
 
@@ -62,7 +63,7 @@ class Server:
         return cls(socket.create_server(("127.0.0.1", 0)), _EMBEDDED | {"PREFECT_SERVER_API_AUTH_STRING": auth})
 
     @classmethod
-    def for_a_fleet(cls, host: str, port: int, database: str | None) -> Self:
+    def for_a_fleet(cls, host: str, port: int, database: str | None, store: str) -> Self:
         """Make a server with the UI, scheduler and automations. Whoever reaches it can run commands on all workers."""
         auth = os.environ.get("PREFECT_SERVER_API_AUTH_STRING") or os.environ.get(AUTH)
         if auth and not all(auth.partition(":")):
@@ -83,7 +84,7 @@ class Server:
             variables["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = f"postgresql+asyncpg://{rest}"
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            return cls(socket.create_server((host, port), family=family, backlog=2048), variables)
+            return cls(socket.create_server((host, port), family=family, backlog=2048), variables, store)
         except (OSError, OverflowError) as error:
             raise UsageError(f"cannot listen on {host}:{port}: {error}. Choose another --port or --host.") from error
 
@@ -108,9 +109,10 @@ class Server:
             **self._variables,
         }
         descriptor = self._listener.fileno()
+        arguments = [str(descriptor), self._store] if self._store else [str(descriptor)]
         with self._listener, self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trainprint.flows.server_process", str(descriptor)],
+                [sys.executable, "-P", "-m", "trainprint.flows.server_process", *arguments],
                 env=variables,
                 pass_fds=[descriptor],
                 stdin=subprocess.PIPE,

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from trainprint.flows.server import is_loopback
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, store: str | None = None) -> None:
     home = Path(os.environ["PREFECT_HOME"])
     running: list[Any] = []
     threading.Thread(target=_stop_with_parent, args=(running,), daemon=True).start()
@@ -29,8 +29,9 @@ def main(descriptor: int) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
+    app = _with_pages(create_app(), store) if store else create_app()
     server = uvicorn.Server(
-        uvicorn.Config(_own_origin_only(create_app()), log_level="warning", lifespan="on", timeout_graceful_shutdown=2)
+        uvicorn.Config(_own_origin_only(app), log_level="warning", lifespan="on", timeout_graceful_shutdown=2)
     )
     gc.freeze()
     gc.enable()
@@ -39,6 +40,15 @@ def main(descriptor: int) -> None:
         threading.Thread(target=_unlock_once_started, args=(server, lock, home), daemon=True).start()
     server.run([socket.socket(fileno=descriptor)])
     os._exit(0 if server.started else 1)
+
+
+def _with_pages(app: Any, store: str) -> Any:
+    from prefect.settings import PREFECT_SERVER_API_AUTH_STRING
+
+    from trainprint.store.store import Store
+    from trainprint.web.app import with_pages
+
+    return with_pages(app, Store(store, updates_indexes=False), PREFECT_SERVER_API_AUTH_STRING.value())
 
 
 def _own_origin_only(app: Any) -> Any:
@@ -99,4 +109,4 @@ def _stop_with_parent(running: list[Any]) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), *sys.argv[2:])

@@ -6,41 +6,21 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+from tests.browser import HOSTILE, HOSTILE_NODE, Tab, chromium
 from tests.store.making import add_run
-from tests.support import SMALL, Cli, program
+from tests.support import SMALL, Cli
 from trainprint.core.verdict import Next, Verdict
 from trainprint.report import charts
 from trainprint.store.fleets import add_fleet
 from trainprint.store.records import Check, new_id
 from trainprint.store.store import Store
 
-HOSTILE = "<img src=//127.0.0.1:9/x onerror=alert(1)>\"'</text></svg><script>alert(2)</script> $a^$ {{7*7}}"
-HOSTILE_NODE = "</text></svg><script>alert(3)</script>\"'$a^$"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
-
 
 @pytest.fixture(scope="module")
 def visit():
-    """Opens a file, and fails on any request for something else, console error, dialog or markup of the user's."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
-
-        def open_page(path):
-            page, trouble = browser.new_page(viewport={"width": 1100, "height": 900}), []
-            url = Path(path).as_uri()
-            page.on("request", lambda asked: asked.url == url or asked.url[:5] == "data:" or trouble.append(asked.url))
-            page.on("console", lambda message: trouble.append(message.text))
-            page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-            page.goto(url)
-            assert trouble == []
-            assert page.locator("script, img").count() == 0
-            assert page.evaluate("document.documentElement.scrollWidth") <= 1100
-            return page
-
-        yield open_page
-        browser.close()
+    with chromium() as browser:
+        yield lambda path: Tab(browser).open(Path(path).as_uri())
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +69,7 @@ def test_a_fleet_of_ten_thousand_at_a_glance(cli, visit, tmp_path):
     page = visit(cli("report", "--fleet", "-o", tmp_path / "fleet.html").json["report"])
     assert page.inner_text(".subject") == "Fleet of 10,000 nodes"
     assert page.inner_text(".next").startswith("Next: Drain 99: gpu100 gpu200 ")
-    assert (page.locator(".nodes i").count(), page.locator(".nodes .corrupt").count()) == (10_000, 99)
+    assert (page.locator(".nodes a").count(), page.locator(".nodes .corrupt").count()) == (10_000, 99)
     assert page.locator(".nodes .inconclusive").get_attribute("title").startswith(HOSTILE)
     assert (tmp_path / "fleet.html").stat().st_size < 2_000_000
 
@@ -106,9 +86,24 @@ def test_a_nodes_history(cli, visit, tmp_path):
     assert cli("report", "--node", "nobody").code == 2
 
 
+def test_one_verdict_is_counted_as_one_and_drawn_on_an_axis_of_hours(cli, visit, tmp_path):
+    Store(cli.store).add_check(row(new_id(), "n1", "match", checked=datetime(2026, 3, 5, 12, tzinfo=UTC)))
+    page = visit(cli("report", "--node", "n1", "-o", tmp_path / "node.html").json["report"])
+    assert "1 verdict, of which 0" in page.inner_text("#history")
+    assert "12:00" in page.locator(".desktop text").all_text_contents()
+
+
+def test_the_report_of_a_run_that_only_a_fleet_check_judged_has_its_verdict(cli, visit, tmp_path):
+    bad = [add_run(Store(cli.store), node=f"n{number}", bits=bits) for number, bits in enumerate("xxy")][-1]
+    cli("fleet", "check")
+    page = visit(cli("report", bad.run, "-o", tmp_path / "run.html").json["report"])
+    assert (page.inner_text("h1"), page.locator("a[href]").count()) == ("CORRUPT", 0)
+
+
 def test_a_name_in_a_chart_stays_text(visit, tmp_path):
     names = ["</text><script>1</script>"[:19], "$\\frac$", "a  1.23456"]
-    (tmp_path / "chart.html").write_text(charts.fleet_chart_svg([row("id", name, "match") for name in names]))
+    svg = charts.fleet_chart_svg([row("id", name, "match") for name in names])
+    (tmp_path / "chart.html").write_text(f'<div style="overflow:auto">{svg}</div>')
     assert set(names) < set(visit(tmp_path / "chart.html").locator("text").all_text_contents())
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trainprint.cli.check import RUN_HELP
 from trainprint.cli.output import Commands, add_command, emit
 from trainprint.cli.tables import print_line, warn
-from trainprint.core.errors import StoreError, UsageError, did_you_mean
+from trainprint.core.errors import StoreError, UsageError
 
 if TYPE_CHECKING:
     from trainprint.store.store import Store
@@ -23,13 +23,14 @@ def register(commands: Commands) -> None:
     subject.add_argument(
         "--fleet", nargs="?", const="latest", metavar="ID", help="a fleet's judgement (default: latest)"
     )
-    subject.add_argument("--node", metavar="NAME", help="a node's verdicts over time")
+    subject.add_argument("--node", metavar="NAME", help="a node's present state, and its history")
     parser.add_argument(
         "--output", "-o", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html"
     )
 
 
 def _report(args: argparse.Namespace) -> int:
+    from trainprint.report.node_page import node_page
     from trainprint.store.store import Store
 
     store = Store(args.store)
@@ -37,7 +38,7 @@ def _report(args: argparse.Namespace) -> int:
     if args.fleet:
         page = _fleet_page(store, args.fleet)
     elif args.node:
-        page = _history_page(store, args.node, problems)
+        page = node_page(store, args.node, problems)
     else:
         page = _runs_page(store, args.runs or ["latest"], problems)
     warn(problems)
@@ -53,7 +54,7 @@ def _report(args: argparse.Namespace) -> int:
 def _runs_page(store: "Store", references: list[str], problems: list[StoreError]) -> str:
     from trainprint.comparison.runs import compare_stored
     from trainprint.report import pages
-    from trainprint.store.check_index import checks_of
+    from trainprint.report.history import verdicts_on_run
     from trainprint.store.references import find_run
 
     if len(references) > 2:
@@ -61,8 +62,7 @@ def _runs_page(store: "Store", references: list[str], problems: list[StoreError]
     first, *others = (find_run(store, reference) for reference in references)
     if others:
         return pages.comparison_page(store, first, others[0], compare_stored(store, first, others[0]))
-    checks = checks_of(store, first, problems)
-    return pages.check_page(store, checks[-1]) if checks else pages.unjudged_page(store, first)
+    return pages.run_page(store, first, verdicts_on_run(store, first, problems))
 
 
 def _fleet_page(store: "Store", reference: str) -> str:
@@ -73,15 +73,3 @@ def _fleet_page(store: "Store", reference: str) -> str:
     if not found:
         raise UsageError(f"the store '{store.location}' has no such judgement. 'trainprint fleet check' makes one.")
     return fleet_page(read_fleet(store, found[-1]))
-
-
-def _history_page(store: "Store", node: str, problems: list[StoreError]) -> str:
-    from trainprint.report.pages import history_page
-    from trainprint.store.check_index import checks_on
-    from trainprint.verdicts.state import NodeState, node_states
-
-    if not (checks := checks_on(store, node, problems)):
-        raise UsageError(f"there is no verdict on a node '{node}'.{did_you_mean(node, node_states(store, []))}")
-    return history_page(
-        node, node_states(store, [], node=node).get(node, NodeState()), sorted(checks, key=lambda check: check.checked)
-    )

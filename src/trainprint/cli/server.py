@@ -14,7 +14,7 @@ _WEBHOOK = "TRAINPRINT_WEBHOOK"
 
 
 def register(commands: Commands) -> None:
-    server = add_command(commands, "server", _server, "Start Prefect's server and UI, for fleets and schedules.")
+    server = add_command(commands, "server", _server, "Serve the fleet's pages, and Prefect's server and UI.")
     server.add_argument("overrides", nargs="*", metavar="alert.webhook=URL", help=f"where alerts go (or ${_WEBHOOK})")
     add_listening_arguments(server)
     worker = add_command(commands, "worker", _worker, "Join this node to the server, and run what it is given.")
@@ -65,15 +65,22 @@ def serve(args: argparse.Namespace, node: str | None, prepare: Callable[[], None
     """Run the server and one worker: that of `node`, or with None the one that directs scheduled fleet runs."""
     from trainprint.flows.connection import connect
     from trainprint.flows.server import Server
+    from trainprint.report import addresses
+    from trainprint.store.store import Store
 
-    with Server.for_a_fleet(args.host, args.port, args.database) as server:
+    store = Store(args.store).location
+    with Server.for_a_fleet(args.host, args.port, args.database, store) as server:
         server.wait_until_ready()
         url = connect(server.api_url)
         from trainprint.flows import pools
 
         prepare()
-        words = f"Serving on {args.host}:{server.port}. The UI is at {url}. Ctrl-C stops it."
-        pools.work(node, lambda: _say(args, {"url": url, "api_url": server.api_url}, words), server.has_ended)
+        places = {"url": url, "api_url": server.api_url, "pages": url + addresses.fleet()}
+        words = (
+            f"Serving on {args.host}:{server.port}. The nodes of the store '{store}' are at {places['pages']}, "
+            f"and Prefect's UI is at {url}. Ctrl-C stops it."
+        )
+        pools.work(node, lambda: _say(args, places, words), server.has_ended)
     return 0
 
 

@@ -3,13 +3,16 @@
 import io
 import logging
 import re
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from markupsafe import Markup
 
 from trainprint.core.diff_result import TensorError
 from trainprint.core.imports import quick_imports
@@ -21,17 +24,23 @@ if TYPE_CHECKING:
 
 BLUE, GREY, RED = "#1f5fbf", "#9aa3af", "#c62828"
 VERDICT_COLOURS = {
-    "match": "#2e8b57",
-    "baselined": "#3f7fc1",
+    "match": "#22703f",
+    "baselined": "#2f6aa8",
     "inconclusive": "#5f6672",
     "unmet": "#8a5a2b",
-    "slow": "#e8710a",
-    "drift": "#b88a00",
-    "nondeterministic": "#8e5bb5",
+    "slow": "#b45309",
+    "drift": "#8a6a00",
+    "nondeterministic": "#7d4aa6",
     "nonfinite": "#b0347a",
     "corrupt": RED,
 }
+# Each verdict has a shape of its own too, for readers who cannot tell red from green.
+_MARKERS = dict(zip(VERDICT_COLOURS, "oshpvD^PX", strict=True))
+# In inches. A narrow chart is drawn at about its own size on a phone, so its labels stay legible.
+_NARROW, _WIDE, _HEIGHT = 4.6, 10, 2.8
+_MIN_MARGIN_DAYS = 1 / 8
 _MAX_POINTS = 120
+_DRAWING = threading.Lock()
 _ERROR_PANELS = {"activations": ("input", "activation"), "gradients": ("gradient",), "updates": ("weight", "buffer")}
 # A gradient that is truly zero has a vast relative tolerance, which would squeeze all others into one line.
 _LARGEST_ERROR = 100
@@ -39,7 +48,7 @@ _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "trainprint",
     "text.parse_math": False,
-    "font.size": 9,
+    "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
@@ -61,7 +70,7 @@ def load() -> None:
 
 
 def loss_chart_svg(run: Run, baseline: Run | None, bad_step: int | None, against: str = "baseline") -> str:
-    with _figure(4.9, 2.7) as figure:
+    with _figure(_NARROW, _HEIGHT) as figure:
         axes = _step_axes(figure, "loss")
         _draw_series(axes, run, baseline, against, "losses")
         if bad_step is not None:
@@ -71,7 +80,7 @@ def loss_chart_svg(run: Run, baseline: Run | None, bad_step: int | None, against
 
 
 def step_time_chart_svg(run: Run, baseline: Run | None, against: str = "baseline") -> str:
-    with _figure(4.9, 2.7) as figure:
+    with _figure(_NARROW, _HEIGHT) as figure:
         axes = _step_axes(figure, "step time (ms)")
         _draw_series(axes, run, baseline, against, "step_times_ms")
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
@@ -83,9 +92,11 @@ def spread_chart_svg(spread: "SpreadMap") -> str:
     from matplotlib.colors import LinearSegmentedColormap
 
     # Any difference at all must stand out from none.
-    colours = LinearSegmentedColormap.from_list("spread", ["#f6b9ab", RED]).with_extremes(under="#dfe8e2", bad="white")
+    colours = LinearSegmentedColormap.from_list("spread", ["#ee9382", "#b71c1c"]).with_extremes(
+        under="#e4e7eb", bad="white"
+    )
     layers, steps = spread.layers, spread.steps
-    with _figure(10, 0.9 + 0.17 * len(layers), layout="constrained") as figure:
+    with _figure(_WIDE, 0.9 + 0.18 * len(layers), layout="constrained") as figure:
         panels = figure.subplots(1, len(spread.panels), sharey=True, squeeze=False)[0]
         for axes, (title, shares) in zip(panels, spread.panels.items(), strict=True):
             edges = {"edgecolors": "white", "linewidth": 0.5} if shares.size <= 400 else {"rasterized": True}
@@ -109,7 +120,7 @@ def error_chart_svg(tensors: Sequence[TensorError]) -> str:
     sizes = np.array([size for each in tensors for size in (each.error, each.tolerance)], float)
     sizes = sizes[(sizes > 0) & (sizes < _LARGEST_ERROR)]
     lowest, highest = sizes.min(initial=1e-3) / 10, sizes.max(initial=1e-3) * 10
-    with _figure(10, 3.8, layout="constrained") as figure:
+    with _figure(_WIDE, 3.8, layout="constrained") as figure:
         row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for axes, (title, rows) in zip(row, panels.items(), strict=True):
             errors, tolerances = np.array([(each.error, each.tolerance) for each in rows], float).T
@@ -129,18 +140,27 @@ def error_chart_svg(tensors: Sequence[TensorError]) -> str:
         return _svg(figure)
 
 
-def fleet_chart_svg(checks: Sequence[Check]) -> str:
+def side_by_side(
+    draw: Callable[[Sequence[Check], float], str], groups: Mapping[str, Sequence[Check]]
+) -> dict[str, list[Markup]]:
+    """Draw a small chart for each group. A group on its own is also drawn wide, for screens that have the room."""
+    widths = (_NARROW, _WIDE) if len(groups) == 1 else (_NARROW,)
+    return {name: [Markup(draw(checks, width)) for width in widths] for name, checks in groups.items()}
+
+
+def fleet_chart_svg(checks: Sequence[Check], width: float = _WIDE) -> str:
     """Draw each node's median step time, in the order of the nodes' names."""
-    with _figure(10, 2.6, layout="constrained") as figure:
-        axes = figure.subplots()
+    with _figure(width, _HEIGHT) as figure:
+        axes = _axes(figure)
         _scatter_by_verdict(axes, checks, range(len(checks)), "step_time_p50_ms")
-        shown = range(0, len(checks), max(1, len(checks) // 6))
-        axes.set_xticks(list(shown), [_label(checks[place].node, 20) for place in shown])
-        axes.set_ylabel("median step time (ms)")
+        labels = int(width // 2)
+        shown = sorted({len(checks) * (2 * label + 1) // (2 * labels) for label in range(labels)})
+        axes.set_xticks(shown, [_label(checks[place].node, 20) for place in shown])
+        axes.set(xlabel="node", ylabel="median step time (ms)", xlim=(-0.5, len(checks) - 0.5))
         return _svg(figure)
 
 
-def history_chart_svg(checks: Sequence[Check]) -> str:
+def history_chart_svg(checks: Sequence[Check], width: float = _WIDE) -> str:
     """Draw one workload's verdicts over time, each at its throughput."""
     dates: Any = import_module("matplotlib.dates")
 
@@ -148,36 +168,35 @@ def history_chart_svg(checks: Sequence[Check]) -> str:
     metric, label = (
         ("throughput", "samples a second") if has_throughput else ("step_time_p50_ms", "median step time (ms)")
     )
-    with _figure(10, 2.6, layout="constrained") as figure:
-        axes = figure.subplots()
-        times = [check.checked for check in checks]
-        axes.plot(times, [check.metrics.get(metric) or np.nan for check in checks], color=GREY, linewidth=0.8, zorder=0)
+    with _figure(width, _HEIGHT) as figure:
+        axes = _axes(figure)
+        times = dates.date2num([check.checked for check in checks])
         _scatter_by_verdict(axes, checks, times, metric)
-        axes.xaxis.set_major_locator(locator := dates.AutoDateLocator())
+        # Left to itself, the library spreads a single verdict over four years.
+        margin = max(np.ptp(times) / 25, _MIN_MARGIN_DAYS)
+        axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=int(width * 1.2)))
         axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
-        axes.set(ylabel=label, xlabel="UTC")
+        axes.set(ylabel=label, xlabel="UTC", xlim=(times.min() - margin, times.max() + margin))
         return _svg(figure)
 
 
-def _scatter_by_verdict(axes: Any, checks: Sequence[Check], places: Sequence[Any], metric: str) -> None:
+def _scatter_by_verdict(axes: Any, checks: Sequence[Check], places: Iterable[float], metric: str) -> None:
     """Draw a point for each check. One without the metric is drawn at zero, so that none is missed."""
-    for verdict, colour in VERDICT_COLOURS.items():
-        points = [
-            (x, check.metrics.get(metric) or 0)
-            for x, check in zip(places, checks, strict=True)
-            if check.verdict == verdict
-        ]
-        if points:
-            many = len(points) > 500
-            axes.scatter(
-                *zip(*points, strict=True),
-                s=3 if many else 24,
-                color=colour,
-                label=verdict,
-                linewidths=0,
-                rasterized=many,
-                clip_on=False,
-            )
+    found = defaultdict(list)
+    for place, check in zip(places, checks, strict=True):
+        found[check.verdict.value].append((place, check.metrics.get(metric) or 0))
+    for verdict in filter(found.get, VERDICT_COLOURS):
+        many = len(found[verdict]) > 500
+        axes.plot(
+            *np.array(found[verdict], float).T,
+            _MARKERS[verdict],
+            markersize=2 if many else 4 if verdict == "match" else 7,
+            markeredgewidth=0,
+            color=VERDICT_COLOURS[verdict],
+            label=verdict,
+            rasterized=many,
+            clip_on=False,
+        )
     axes.set_ylim(0, max(axes.get_ylim()[1] * 1.1, 1e-9))
     _legend_above(axes)
 
@@ -190,19 +209,30 @@ def _draw_series(axes: Any, run: Run, baseline: Run | None, against: str, field:
             axes.plot(kept + each.first_step, values[kept], color=colour, linewidth=width, label=label, marker=marker)
 
 
+def _axes(figure: Any) -> Any:
+    """Leave fixed margins for the labels. Measuring them would double the time that a chart takes."""
+    from matplotlib.ticker import MaxNLocator
+
+    left = 0.8 / figure.get_figwidth()
+    axes = figure.add_axes((left, 0.16, 0.97 - left, 0.69))
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    return axes
+
+
 def _step_axes(figure: Any, label: str) -> Any:
     from matplotlib.ticker import MaxNLocator
 
-    axes = figure.add_axes((0.13, 0.16, 0.85, 0.72))
+    axes = _axes(figure)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_locator(MaxNLocator(4))
     axes.set(xlabel="step", ylabel=label)
     return axes
 
 
 def _legend_above(axes: Any) -> None:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower left", bbox_to_anchor=(-0.01, 1), ncols=9, borderaxespad=0.1, columnspacing=1.2)
+    if labels := axes.get_legend_handles_labels()[1]:
+        spacing = {"borderaxespad": 0, "columnspacing": 0.8, "handlelength": 1, "handletextpad": 0.4, "labelspacing": 0}
+        columns = len(labels) if axes.figure.get_figwidth() == _WIDE else max(3, (len(labels) + 1) // 2)
+        axes.figure.legend(loc="upper left", ncols=columns, **spacing)
 
 
 def _label(text: str, most: int = 44) -> str:
@@ -218,6 +248,8 @@ def _figure(width: float, height: float, **options: Any) -> Iterator[Any]:
 
     # The browser draws the text, so a glyph that the library's own font lacks is no loss.
     with (
+        # The library's settings are global, and a server draws in several threads.
+        _DRAWING,
         matplotlib.rc_context(matplotlib.rcParamsDefault | _STYLE | {"backend": "svg"}),
         warnings.catch_warnings(action="ignore"),
     ):

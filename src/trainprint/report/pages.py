@@ -1,35 +1,31 @@
-"""Self-contained HTML pages. They hold no script and ask for nothing, and users' text is escaped everywhere."""
+"""The pages of a verdict, a run, a comparison, a diff and a fleet's judgement."""
 
-import functools
-import re
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime
 from typing import Any
 
-import jinja2
 from markupsafe import Markup
 
-from trainprint import __version__
 from trainprint.comparison.runs import Comparison
 from trainprint.core.diff_result import Diff
 from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.core.places import Divergence
 from trainprint.core.progress import announce
-from trainprint.core.text import counted, printable
-from trainprint.core.verdict import Next, Verdict, severity, worst
+from trainprint.core.text import counted
+from trainprint.core.verdict import Next, severity, worst
+from trainprint.fleet.health import Health
 from trainprint.fleet.outputs import distinct_findings, is_drill, to_drain
 from trainprint.report import charts
+from trainprint.report.rendering import command, natural_order, render
 from trainprint.report.spread_map import spread_map
 from trainprint.store.records import Check, Run, new_id
 from trainprint.store.store import Store
 from trainprint.store.traces import StoredTrace
 from trainprint.verdicts.advice import ADVICE, advice_on
-from trainprint.verdicts.state import NodeState
 
-_MAX_HISTORY_ROWS = 500
-_MAX_CHARTS = 12
+_MAX_CHARTS = 6
 _RUNG_TITLES = {"fp64": "Both sides in fp64", "native": "Each side in its own precision"}
 _VERDICT_LIKE = {
     "equal": "match",
@@ -57,8 +53,9 @@ def with_fleet_page(store: Store, checks: Sequence[Check]) -> list[Check]:
 
 
 def with_diff_page(store: Store, diff: Diff, first: Run, second: Run) -> Diff:
-    page = _render(
+    page = render(
         "diff.html",
+        served=False,
         word=diff.result,
         colour=charts.VERDICT_COLOURS[_VERDICT_LIKE[diff.result]],
         subject=f"{second.name} on {second.node}, against {first.name} on {first.node}",
@@ -83,16 +80,44 @@ def _of_diff(diff: Diff | None) -> dict[str, Any]:
     return {"diff": diff, "diff_charts": drawn}
 
 
-def check_page(store: Store, check: Check) -> str:
+def run_page(
+    store: Store, run: Run, verdicts: Sequence[Check], *, now: Health | None = None, served: bool = False
+) -> str:
+    """Draw a run under the last of its verdicts."""
+    if not verdicts:
+        return _unjudged_page(store, run, now, served)
+    return check_page(store, verdicts[-1], shown=run, verdicts=verdicts, now=now, served=served)
+
+
+def check_page(
+    store: Store,
+    check: Check,
+    *,
+    shown: Run | None = None,
+    verdicts: Sequence[Check] = (),
+    now: Health | None = None,
+    served: bool = False,
+) -> str:
+    """Draw a verdict. The page of a run names it as `shown`, with all its `verdicts`. `now` is the node's state."""
     # Two runs that disagree are drawn against each other: the difference is between them.
     between_runs = check.verdict == "nondeterministic" and check.rerun is not None
     other_id, against = (check.rerun, "rerun") if between_runs else (check.baseline, "baseline")
     run, other = (_readable(store, run_id) for run_id in (check.run, other_id if other_id != check.run else None))
-    return _render(
+    divergence, subject = check.divergence, f"{check.name or 'No run'} on {check.node}"
+    if check.device.is_accelerator:
+        subject += f", {check.device.name}"
+    if shown and shown.run != check.run:
+        subject += ". The verdict is on two runs, of which this page draws the other"
+        run, other, against, divergence = shown, run, "judged run", None
+    return render(
         "run.html",
+        served=served,
         word=check.headline,
         colour=charts.VERDICT_COLOURS[check.verdict],
-        subject=f"{check.name} on {check.node}",
+        subject=subject,
+        node=check.node,
+        now=now,
+        verdicts=verdicts if len(verdicts) > 1 else [],
         reason=check.reason,
         advice=advice_on(check),
         time=check.checked,
@@ -101,19 +126,22 @@ def check_page(store: Store, check: Check) -> str:
         expectations=check.expectations,
         notes=check.notes,
         findings=check.findings,
-        **_evidence(store, run, other, against, check.divergence),
+        **_evidence(store, run, other, against, divergence),
         **_of_diff(check.diff),
     )
 
 
-def unjudged_page(store: Store, run: Run) -> str:
-    return _render(
+def _unjudged_page(store: Store, run: Run, now: Health | None, served: bool) -> str:
+    return render(
         "run.html",
+        served=served,
+        node=run.lead_node,
+        now=now,
         word="no verdict",
         colour=charts.VERDICT_COLOURS["inconclusive"],
         subject=f"{run.name} on {run.node}",
-        reason=f"This run is {run.status}, and has not been checked.",
-        advice=f"trainprint check {run.run}",
+        reason=f"This run is {run.status}, and no stored verdict names it.",
+        advice=command(store, "check", run.run),
         time=run.started,
         ids={"run": run.run},
         changes={},
@@ -126,8 +154,9 @@ def unjudged_page(store: Store, run: Run) -> str:
 
 def comparison_page(store: Store, first: Run, second: Run, comparison: Comparison) -> str:
     locate = f"trainprint explain {second.run} --against {first.run}"
-    return _render(
+    return render(
         "run.html",
+        served=False,
         word="equal" if comparison.equal else "different",
         colour=charts.VERDICT_COLOURS["match" if comparison.equal else "corrupt"],
         subject=f"{second.name} on {second.node}, against {first.name} on {first.node}",
@@ -142,17 +171,19 @@ def comparison_page(store: Store, first: Run, second: Run, comparison: Compariso
     )
 
 
-def fleet_page(checks: Sequence[Check]) -> str:
-    checks = sorted(checks, key=lambda check: _natural(check.node))
+def fleet_page(checks: Sequence[Check], *, served: bool = False) -> str:
+    places = {node: place for place, node in enumerate(sorted({check.node for check in checks}, key=natural_order))}
+    checks = sorted(checks, key=lambda check: places[check.node])
     verdict = worst(checks).verdict
-    drain = sorted(to_drain(checks), key=_natural)
+    drain = sorted(to_drain(checks), key=natural_order)
     attention = sorted((check for check in checks if check.exit_code), key=severity)
     # A row with no node is about the store.
     nodes, failing = (len({check.node for check in each} - {""}) for each in (checks, attention))
     workloads = _by_workload(checks)
     timed = [name for name, own in workloads.items() if any(check.metrics.get("step_time_p50_ms") for check in own)]
-    return _render(
+    return render(
         "fleet.html",
+        served=served,
         word=verdict,
         colour=charts.VERDICT_COLOURS[verdict],
         subject=f"Fleet of {counted(nodes, 'node')}",
@@ -164,30 +195,16 @@ def fleet_page(checks: Sequence[Check]) -> str:
         else ADVICE[attention[0].next if attention else Next.NONE],
         time=max((check.checked for check in checks), default=None),
         drain=drain,
-        counts=sorted(Counter(check.verdict for check in checks).items(), key=lambda pair: pair[0].position),
-        workloads=workloads,
-        timing={name: Markup(charts.fleet_chart_svg(workloads[name])) for name in timed[:_MAX_CHARTS]},
+        counts=sorted(
+            Counter(check.verdict for check in _worst_of_each_node(checks) if check.node).items(),
+            key=lambda pair: pair[0].position,
+        ),
+        squares={name: _worst_of_each_node(own) for name, own in workloads.items()},
+        timing=charts.side_by_side(charts.fleet_chart_svg, {name: workloads[name] for name in timed[:_MAX_CHARTS]}),
         findings=distinct_findings(checks),
         attention=_grouped_by_reason(attention),
         **_of_diff(next((check.diff for check in (*attention, *checks) if check.diff), None)),
         changes={name: pair for check in attention if check.verdict == "drift" for name, pair in check.changes.items()},
-    )
-
-
-def history_page(node: str, state: NodeState, checks: Sequence[Check]) -> str:
-    """Draw a node's present state above its verdicts, which are given oldest first."""
-    present, failed = state.present, len([check for check in checks if check.exit_code])
-    workloads = list(_by_workload(checks).items())[-_MAX_CHARTS:]
-    return _render(
-        "history.html",
-        word=present.headline if present else "no verdict",
-        colour=charts.VERDICT_COLOURS[present.verdict if present else Verdict.INCONCLUSIVE],
-        subject=f"History of {node}: {counted(len(checks), 'verdict')}, of which {failed:,} did not pass",
-        reason=present.reason if present else "No verdict stands on this node. Only a new run can pass it.",
-        advice=advice_on(present) if present else ADVICE[Next.RETRY],
-        time=checks[-1].checked,
-        charts={name: Markup(charts.history_chart_svg(own)) for name, own in workloads},
-        checks=checks[::-1][:_MAX_HISTORY_ROWS],
     )
 
 
@@ -239,39 +256,13 @@ def _by_workload(checks: Sequence[Check]) -> dict[str, list[Check]]:
     return groups
 
 
-def _grouped_by_reason(checks: Sequence[Check]) -> list[tuple[Check, list[str]]]:
+def _worst_of_each_node(checks: Sequence[Check]) -> list[Check]:
+    return [worst(own) for _, own in itertools.groupby(checks, lambda check: check.node)]
+
+
+def _grouped_by_reason(checks: Sequence[Check]) -> list[list[Check]]:
     """Group the checks with the same reason, so that an upgrade of a thousand nodes is one row."""
-    groups: dict[tuple[str, ...], tuple[Check, list[str]]] = {}
+    groups: dict[tuple[str, ...], list[Check]] = {}
     for check in checks:
-        device = check.device.name
-        label = f"{check.node} ({device})" if device and device != "cpu" else check.node
-        groups.setdefault((check.verdict, check.name, check.reason), (check, []))[1].append(label)
+        groups.setdefault((check.verdict, check.name, check.reason), []).append(check)
     return list(groups.values())
-
-
-def _natural(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
-
-
-def _shown(value: Any) -> Any:
-    if isinstance(value, Markup):
-        return value
-    if isinstance(value, datetime):
-        return f"{value:%Y-%m-%d %H:%M:%S} UTC"
-    return "unset" if value is None else f"{value:.6g}" if isinstance(value, float) else printable(str(value))
-
-
-def _render(template: str, **values: Any) -> str:
-    return _templates().get_template(template).render(version=__version__, colours=charts.VERDICT_COLOURS, **values)
-
-
-@functools.cache
-def _templates() -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.PackageLoader("trainprint.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=_shown,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )

@@ -1,0 +1,1 @@
+"""The pages that the server shows. They only read the store."""
