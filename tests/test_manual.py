@@ -63,7 +63,7 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
             assert not [word for word in rest if word.startswith("-")], line
     for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text())):
         target = page.parent / path if path else page
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        headings = re.findall(r"^#+ (.*)", target.read_text(errors="replace"), re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
