@@ -15,9 +15,10 @@ from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter, WorkQueueFilter
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.settings import PREFECT_WORKER_QUERY_SECONDS, temporary_settings
-from prefect.states import Crashed
+from prefect.states import Crashed, Scheduled
 
 from trainprint.core.errors import EvidenceError
+from trainprint.flows.job_process import outlast_restarts
 
 NODE_POOL = "trainprint-nodes"
 CONTROL_POOL = "trainprint-server"
@@ -26,7 +27,11 @@ PAGE = 200
 """The largest number of items that the server returns at once."""
 _POLL_SECONDS = 3
 # Each worker has its own Python. A command given outright also skips Prefect's search for code to fetch.
-_JOB = {"command": """sh -c 'exec "$TRAINPRINT_PYTHON" -P -m prefect.engine'""", "working_dir": "."}
+# A worker of the first release names no module.
+_JOB = {
+    "command": """sh -c 'exec "$TRAINPRINT_PYTHON" -P -m "${TRAINPRINT_JOB_MODULE:-prefect.engine}"'""",
+    "working_dir": ".",
+}
 
 
 def client() -> SyncPrefectClient:
@@ -82,15 +87,24 @@ def work(node: str | None, started: Callable[[], None], has_ended: Callable[[], 
     """Run a worker for the node, or for the server if `node` is None, until a signal comes or `has_ended` is true."""
     with client() as api:
         ensure_pool(api, NODE_POOL if node else CONTROL_POOL)
+        if node:
+            _ensure_queue(api, node)
         _close_abandoned_runs(api, node)
-    os.environ["TRAINPRINT_PYTHON"] = sys.executable
+    outlast_restarts()
+    os.environ |= {"TRAINPRINT_PYTHON": sys.executable, "TRAINPRINT_JOB_MODULE": "trainprint.flows.job_process"}
     seconds = float(os.environ.get("PREFECT_WORKER_QUERY_SECONDS") or _POLL_SECONDS)
     with temporary_settings({PREFECT_WORKER_QUERY_SECONDS: seconds}):
         asyncio.run(_work(node, started, has_ended))
 
 
+def _ensure_queue(api: SyncPrefectClient, node: str) -> None:
+    """A worker whose queue is missing at its start falls back on heartbeats that cost the server three times more."""
+    with suppress(ObjectAlreadyExists):
+        api.create_work_queue(queue_of(node), work_pool_name=NODE_POOL)
+
+
 def _close_abandoned_runs(api: SyncPrefectClient, node: str | None) -> None:
-    """Mark as crashed the runs that the queue's last worker left unfinished. They would stay Running for ever."""
+    """Deal with the runs that the queue's last worker left unfinished. They would stay as they are for ever."""
     for run in api.read_flow_runs(
         flow_run_filter=FlowRunFilter.model_validate(
             {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}
@@ -98,7 +112,10 @@ def _close_abandoned_runs(api: SyncPrefectClient, node: str | None) -> None:
         work_pool_filter=WorkPoolFilter.model_validate({"name": {"any_": [NODE_POOL if node else CONTROL_POOL]}}),
         work_queue_filter=WorkQueueFilter.model_validate({"name": {"any_": [queue_of(node)]}}) if node else None,
     ):
-        api.set_flow_run_state(run.id, Crashed(message="Its worker stopped before it was done."), force=True)
+        if run.state and run.state.is_pending() and run.start_time is None:
+            api.set_flow_run_state(run.id, Scheduled(message="Its worker stopped before it began."), force=True)
+        else:
+            api.set_flow_run_state(run.id, Crashed(message="Its worker stopped before it was done."), force=True)
 
 
 async def _work(node: str | None, started: Callable[[], None], has_ended: Callable[[], bool]) -> None:

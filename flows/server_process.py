@@ -3,10 +3,12 @@
 import fcntl
 import gc
 import os
+import resource
 import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
@@ -29,7 +31,7 @@ def main(descriptor: int, store: str | None = None) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    app = _with_pages(create_app(), store) if store else create_app()
+    app = _with_pages(_for_many_workers(create_app()), store) if store else create_app()
     server = uvicorn.Server(
         uvicorn.Config(_own_origin_only(app), log_level="warning", lifespan="on", timeout_graceful_shutdown=2)
     )
@@ -49,6 +51,18 @@ def _with_pages(app: Any, store: str) -> Any:
     from trainprint.web.app import with_pages
 
     return with_pages(app, Store(store, updates_indexes=False), PREFECT_SERVER_API_AUTH_STRING.value())
+
+
+def _for_many_workers(app: Any) -> Any:
+    from prefect.settings import PREFECT_SERVER_API_AUTH_STRING
+
+    from trainprint.flows.busy_database import with_retries
+    from trainprint.flows.idle_polls import IdlePolls
+
+    # Each worker keeps a few sockets open, and a process often starts with room for only 1,024.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    return IdlePolls(with_retries(app), PREFECT_SERVER_API_AUTH_STRING.value())
 
 
 def _own_origin_only(app: Any) -> Any:

@@ -61,13 +61,7 @@ class Site:
 
     def post(self, path, body=None, **options):
         url, options = f"{self.variables['PREFECT_API_URL']}/{path}", {"auth": ("me", PASSWORD)} | options
-        # The server answers 503 while SQLite is busy, and Prefect's own client tries again too.
-        for _ in range(60):
-            response = httpx.post(url, json=body or {}, trust_env=False, timeout=120, **options)
-            if response.status_code != 503:
-                break
-            time.sleep(1)
-        return response
+        return httpx.post(url, json=body or {}, trust_env=False, timeout=120, **options)
 
     def read(self, kind, **filters):
         return self.post(f"{kind}/filter", filters).json()

@@ -3,7 +3,10 @@
 import json
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -130,6 +133,53 @@ def test_a_machines_schedule_has_a_typed_form_and_reaches_a_verdict(site):
     assert site.post(start, {"parameters": {"job": deployment["parameters"]["job"] | {"steps": "many"}}}).is_error
     run = site.finished(site.post(start))
     assert (run["name"], run["state_type"], run["state"]["message"][:6]) == ("encoder on n1", "COMPLETED", "match:")
+
+
+def test_an_idle_poll_needs_the_password_and_keeps_its_queue_ready(site):
+    path, due = "work_pools/trainprint-nodes/get_scheduled_flow_runs", datetime.now(UTC).isoformat()
+    poll = {"work_queue_names": ["node-never-joined"], "scheduled_before": due}
+    assert site.post(path, poll).json() == []
+    assert [site.post(path, poll, auth=auth).status_code for auth in (None, ("me", "wrong"))] == [401, 401]
+    for wrong in ({"work_queue_names": [["a"]]}, {"work_queue_names": 7}, {"scheduled_before": "soon"}):
+        assert site.post(path, poll | wrong).status_code == 422
+    # n2 has had no job for a long while, so Prefect has seen none of its polls.
+    (queue,) = site.post("work_queues/filter", {"work_queues": {"name": {"any_": ["node-n2"]}}}).json()
+    assert queue["status"] == "READY"
+    assert datetime.fromisoformat(queue["last_polled"]) > datetime.fromisoformat(due) - timedelta(seconds=45)
+
+
+def test_submit_makes_one_run_each_time_while_others_write(site):
+    (deployment,) = site.read("deployments", deployments={"name": {"any_": ["record"]}})
+    with ThreadPoolExecutor(8) as pool:
+        # The queue is new, as when a node gets its first job, and no worker takes from it.
+        order = {"work_queue_name": "node-absent", "name": "submitted"}
+        answers = pool.map(lambda _: site.post(f"deployments/{deployment['id']}/create_flow_run", order), range(16))
+        assert [answer.status_code for answer in answers] == [201] * 16
+    assert len(site.read("flow_runs", flow_runs={"name": {"any_": ["submitted"]}})) == 16
+
+
+def test_a_job_that_is_starting_outlasts_a_restart_of_the_server_or_of_its_worker(site):
+    model = next(run for run in site.read("flow_runs") if run["name"] == "encoder on n1")
+    port = urlsplit(site.variables["PREFECT_API_URL"]).port
+
+    def start_job(node):
+        order = {"parameters": model["parameters"] | {"store": "unmounted"}, "work_queue_name": f"node-{node}"}
+        return site.post(f"deployments/{model['deployment_id']}/create_flow_run", order)
+
+    # n3's worker was killed. It is as if it had just taken this job.
+    left = start_job("n3")
+    site.post(f"flow_runs/{left.json()['id']}/set_state", {"state": {"type": "PENDING"}})
+    starting = start_job("n1")
+    eventually(
+        lambda: site.read("flow_runs", flow_runs={"id": {"any_": [starting.json()["id"]]}})[0]["infrastructure_pid"]
+    )
+    site.processes["server"].terminate()
+    site.processes["server"].wait(120)
+    site.start("server", "server", "--port", str(port))
+    site.greeting("server")
+    site.start("n3", "worker", "node=n3")
+    for job in (starting, left):
+        assert "cannot reach the store" in site.finished(job)["state"]["message"]
 
 
 def test_no_secret_was_kept_and_a_stop_leaves_no_process(site):

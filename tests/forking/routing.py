@@ -38,7 +38,7 @@ SERVERS = {
 }
 _SERVER_OF_MODULE = {
     "trainprint": "command",
-    "prefect.engine": "command",
+    "trainprint.flows.job_process": "command",
     "trainprint.training.child": "workload",
     "trainprint.training.resident": "workload",
     "trainprint.selftest.campaign": "workload",
@@ -54,7 +54,7 @@ _READ_AT_IMPORT = re.compile(r"(PYTHON|LD_|LC_|G?OMP_|MKL_|OPENBLAS_|NPY_|(PY)?T
 # A training has both by default. The servers are unbuffered anyway, and see no GPU.
 _HARMLESS = ("PYTHONUNBUFFERED", "CUBLAS_WORKSPACE_CONFIG")
 _OPTIONS_FOR_A_REAL_START = ("shell", "executable", "preexec_fn", "pass_fds")
-_WORKERS_COMMAND = ["sh", "-c", 'exec "$TRAINPRINT_PYTHON" -P -m prefect.engine']
+_WORKERS_COMMAND = ["sh", "-c", 'exec "$TRAINPRINT_PYTHON" -P -m "${TRAINPRINT_JOB_MODULE:-prefect.engine}"']
 _HERE = Path(__file__).parent
 _real_init = subprocess.Popen.__init__
 
@@ -74,7 +74,7 @@ def install(folder):
         if isinstance(args, list | tuple) and not positional and not any(map(options.get, _OPTIONS_FOR_A_REAL_START)):
             words = [os.fspath(word) for word in args]
             if words == _WORKERS_COMMAND:
-                words = [sys.executable, "-P", "-m", "prefect.engine"]
+                words = [sys.executable, "-P", "-m", "trainprint.flows.job_process"]
             server = _choose_server(words, options.get("env") or os.environ, options.get("cwd") or ".", setup)
         if server is None:
             _real_init(self, args, *positional, **options)

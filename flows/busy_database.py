@@ -1,0 +1,71 @@
+"""Repeats a request that Prefect's server refused because its database was busy.
+
+SQLite fails a transaction at once if another has written since it first read, and Prefect then answers 503. Its Python
+client asks again, but its UI does not, so Submit would make no run.
+"""
+
+import asyncio
+import random
+import time
+from contextlib import suppress
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_PATIENCE_SECONDS = 30
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
+_MAX_BODY_BYTES = 1 << 20
+
+
+def with_retries(app: ASGIApp) -> ASGIApp:
+    async def retrying(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not _is_repeatable(scope):
+            return await app(scope, receive, send)
+        with suppress(ClientDisconnect):
+            body = await Request(scope, receive).body()
+            deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
+            while time.monotonic() < deadline:
+                if await _unless_refused(app, dict(scope), replaying(body, receive), send):
+                    return None
+                await asyncio.sleep(random.uniform(0, pause))
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            await app(scope, replaying(body, receive), send)
+        return None
+
+    return retrying
+
+
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """Return a `receive` that gives a body again which has been read already."""
+    messages: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return messages.pop() if messages else await receive()
+
+    return replay
+
+
+def _is_repeatable(scope: Scope) -> bool:
+    """Only a small body is kept, since nobody has checked the password yet. /api/ready says 503 by design."""
+    headers = dict(scope["headers"])
+    is_small = b"transfer-encoding" not in headers and int(headers.get(b"content-length", 0)) <= _MAX_BODY_BYTES
+    return is_small and scope["path"].startswith("/api/") and scope["path"] != "/api/ready"
+
+
+async def _unless_refused(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> bool:
+    """Pass the app's answer on and return True, or drop a 503 and return False."""
+    is_refused = False
+
+    async def pass_on(message: Message) -> None:
+        nonlocal is_refused
+        is_refused = is_refused or message.get("status") == 503
+        if not is_refused:
+            await send(message)
+
+    try:
+        await app(scope, receive, pass_on)
+    except Exception:
+        # Starlette raises the database's error again once it has answered.
+        if not is_refused:
+            raise
+    return not is_refused
