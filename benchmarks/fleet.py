@@ -60,7 +60,7 @@ def fill(store: Store, model: Run, nodes: int) -> list[str]:
         if number % 100 == 50:
             run = with_a_wrong_bit(store, run, chance)
             bad.append(run.node)
-        Path(store.full_path(run_path(run.run))).write_bytes(parquet.encode(Run.to_table([run])))
+        Path(store.full_path(run_path(run.run))).write_bytes(parquet.encode_row(Run.to_table([run])))
     return bad
 
 

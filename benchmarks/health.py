@@ -38,7 +38,7 @@ def fill(store: Store, nodes: int, verdicts: int, fleet_checks: int) -> None:
     Path(store.full_path("checks")).mkdir(parents=True)
     for number in range(verdicts):
         check = passed(number, nodes, new_id())
-        Path(store.full_path(f"checks/{check.check}.parquet")).write_bytes(parquet.encode(Check.to_table([check])))
+        Path(store.full_path(f"checks/{check.check}.parquet")).write_bytes(parquet.encode_row(Check.to_table([check])))
     started = time.perf_counter()
     store.add_check(check := passed(0, nodes, new_id()))
     save_check(store, check)

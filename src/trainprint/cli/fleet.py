@@ -1,9 +1,10 @@
 """`fleet run`, `fleet check` and `fleet clear`."""
 
 import argparse
+import gc
 import os
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 NODES_HELP = "such as 'gpu[01-64],login1', or a host file"
 _FILES = {"junit": "JUnit XML", "prometheus": "Prometheus text", "drain": "the nodes to drain, one a line,"}
 _MAX_FINDINGS = 50
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 def register(commands: Commands) -> None:
@@ -89,7 +91,19 @@ def _check(args: argparse.Namespace) -> int:
     options, nodes = _prepare(args)
     policy = Policy.of_fleet(read_check_settings(args, JOB_DEFAULTS), args.overrides)
     store = Store(args.store)
-    return _show(args, report_fleet(store, judge_in_task(store, policy, duration(options.max_age), nodes)))
+    with _rare_collections():
+        return _show(args, report_fleet(store, judge_in_task(store, policy, duration(options.max_age), nodes)))
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Look for garbage less often. A large check makes millions of objects, and nearly all stay until its end."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _clear(args: argparse.Namespace) -> int:

@@ -52,7 +52,11 @@ def print_json(document: dict[str, Any] | list[Any]) -> None:
         document = {"schema": SCHEMA, **document}
     # Indenting takes Python's slow encoder, and nobody reads a thousand nodes by eye.
     indent = None if isinstance(document, dict) and len(document.get("nodes") or ()) >= 1000 else 2
-    print(json.dumps(_without_nonfinite(document), indent=indent, allow_nan=False), flush=True)
+    try:
+        text = json.dumps(document, indent=indent, allow_nan=False)
+    except ValueError:
+        text = json.dumps(_without_nonfinite(document), indent=indent, allow_nan=False)
+    print(text, flush=True)
 
 
 def _without_nonfinite(value: Any) -> Any:

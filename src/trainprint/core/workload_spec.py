@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 from trainprint.core.plan import KINDS
@@ -15,7 +16,10 @@ def key_of(fields: Mapping[str, Any]) -> str:
 
 
 class WorkloadSpec(dict[str, Any]):
-    """A mapping, since each model brings its own options. What decides a verdict is read through the properties."""
+    """A mapping, since each model brings its own options. It is not changed once it is made.
+
+    What decides a verdict is read through the properties.
+    """
 
     @classmethod
     def describe(
@@ -42,11 +46,11 @@ class WorkloadSpec(dict[str, Any]):
             kinds=None if kinds is None else sorted(set(kinds)),
         )
 
-    @property
+    @cached_property
     def key(self) -> str:
         return key_of(self)
 
-    @property
+    @cached_property
     def job_key(self) -> str:
         """The key, without what a script's run learns only once it trains. A run that failed early has it too."""
         return key_of(self | {"ranks": None, "recorded_ranks": None}) if self.is_script else self.key

@@ -53,7 +53,8 @@ def read_reports(
     problems: list[StoreError],
 ) -> Reports:
     """The runs in `ordered` were made just now, whatever their nodes' clocks say."""
-    now, arrivals, before = datetime.now(UTC), store.arrivals(), read_judged(store, problems)
+    now, index = datetime.now(UTC), store.run_index()
+    arrivals, before = index.arrival_times(), read_judged(store, problems)
     floor = id_floor(now - max_age)
     # A run that is dated long ago but arrived after a recent one is from a node whose clock is behind.
     recent = dropwhile(lambda run_id: run_id < floor, arrivals)
@@ -62,12 +63,13 @@ def read_reports(
     last_runs = {node: state.last_run for node, state in states.items() if state.last_run} | before.last_runs
     # The node of an imported run is not expected to report here.
     imported = set(store.files.names("imported"))
-    runs, settled = [], set()
+    runs, settled, read = [], set(), []
     with progress_bar("reading runs") as progress:
         ids = [run_id for run_id in arrivals if run_id in wanted]
         checked = checked_runs(store, [run_id for run_id in ids if run_id < floor])
         for number, run in enumerate(readable_in_threads(store.run, ids, problems), 1):
             progress(number, len(ids))
+            read.append(run := _without_bulk(run))
             is_trial = (run.dry or bool(run.workload.get("remedies"))) and not run.device_fault
             if (
                 not is_trial
@@ -77,9 +79,10 @@ def read_reports(
             ):
                 last_runs |= dict.fromkeys(run.nodes, run.run)
             if run.run in ordered or not (is_trial or run.run in checked or is_set_aside(run.lead_node, run.run)):
-                runs.append(_without_bulk(run))
+                runs.append(run)
             else:
                 settled.add(run.run)
+    index.take_in(read)
 
     runs.sort(key=lambda run: run.run in ordered)
     unordered = [run.run for run in runs if run.run not in ordered]

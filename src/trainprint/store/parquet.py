@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainprint.core.errors import DamagedFileError, StoreError
+from trainprint.store import row_copies
 
 FORMAT = 1
 _LABEL_KEY = "trainprint"
@@ -27,6 +28,7 @@ MAX_GROUP_BYTES = 1 << 28
 MAX_GROUP_VALUES = 1 << 25
 MAX_RECORD_ROWS = 10_000
 _MAX_BATCH_ROWS = 1 << 13
+_OPTIONS = {"compression": "zstd", "write_statistics": False}
 
 
 class NewerFormatError(StoreError):
@@ -36,17 +38,10 @@ class NewerFormatError(StoreError):
 @contextmanager
 def table_writer(file: BinaryIO, schema: pa.Schema, *, keep_arrow_schema: bool = False) -> Iterator[pq.ParquetWriter]:
     """Write a Parquet file with its checksum. `file` must be open for reading and writing."""
-    with pq.ParquetWriter(
-        file, schema, compression="zstd", write_statistics=False, store_schema=keep_arrow_schema
-    ) as writer:
+    with pq.ParquetWriter(file, schema, store_schema=keep_arrow_schema, **_OPTIONS) as writer:
         yield writer
-        writer.add_key_value_metadata({_LABEL_KEY: f"trainprint-format={FORMAT};sha256={_BLANK.decode()}"})
-    found = _find_label(file)
-    assert found is not None
-    checksum = _checksum(file, found[2])
-    file.seek(found[2])
-    file.write(checksum)
-    file.flush()
+        writer.add_key_value_metadata(_blank_label())
+    _fill_in_checksum(file)
 
 
 def encode(table: pa.Table, *, keep_arrow_schema: bool = False, rows_per_group: int | None = None) -> bytes:
@@ -54,6 +49,31 @@ def encode(table: pa.Table, *, keep_arrow_schema: bool = False, rows_per_group: 
     with table_writer(file, table.schema, keep_arrow_schema=keep_arrow_schema) as writer:
         writer.write_table(table, rows_per_group)
     return file.getvalue()
+
+
+def encode_row(table: pa.Table) -> bytes:
+    """Encode a table of one row, with a copy of the row that is quick to read."""
+    file = io.BytesIO()
+    with pq.ParquetWriter(file, table.schema, use_dictionary=False, store_schema=False, **_OPTIONS) as writer:
+        writer.write_table(table)
+        if copy := row_copies.text_of(table):
+            writer.add_key_value_metadata({row_copies.KEY: copy})
+        writer.add_key_value_metadata(_blank_label())
+    _fill_in_checksum(file := io.BytesIO(row_copies.bind(file.getvalue())))
+    return file.getvalue()
+
+
+def _blank_label() -> dict[str, str]:
+    return {_LABEL_KEY: f"trainprint-format={FORMAT};sha256={_BLANK.decode()}"}
+
+
+def _fill_in_checksum(file: BinaryIO) -> None:
+    found = _find_label(file)
+    assert found is not None
+    checksum = _checksum(file, found[2])
+    file.seek(found[2])
+    file.write(checksum)
+    file.flush()
 
 
 def decode(content: bytes, name: str, columns: list[str] | None = None) -> pa.Table:

@@ -1,9 +1,9 @@
 """The records that the store holds, and their columns. Mappings whose keys vary are stored as JSON text."""
 
-import dataclasses
+import functools
 import json
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -28,9 +28,11 @@ from trainprint.core.platform import Changes, Platform
 from trainprint.core.probe_result import ProbeResult
 from trainprint.core.verdict import Next, Recurrence, Verdict
 from trainprint.core.workload_spec import WorkloadSpec
+from trainprint.store.json_text import parse_json
 
 Status = Literal["complete", "incomplete", "crashed", "timed_out", "unavailable"]
 TIME = pa.timestamp("us", "UTC")
+_MAX_SHARED = 32
 ID_PATTERN = r"\d{8}-\d{6}-\d{3}[0-9a-f]{8}"
 
 
@@ -57,6 +59,8 @@ class Json:
     """A column of JSON text. `read` builds the field's type from the parsed value."""
 
     read: Callable[[Any], Any] = lambda value: value
+    is_shared: bool = False
+    """Records with the same text get the same object, which nobody may change. A fleet's runs have few of them."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ class Record:
         for name, kind in cls.COLUMNS.items():
             values = [getattr(record, name) for record in records]
             if isinstance(kind, Json):
-                columns[name] = pa.array([json.dumps(_plain(value)) for value in values], pa.string())
+                columns[name] = pa.array(list(map(_json_text, values)), pa.string())
             elif isinstance(kind, Choice) or kind == pa.string():
                 # A name from a command line may hold bytes that are not UTF-8.
                 encoded = [value and value.encode(errors="backslashreplace") for value in values]
@@ -92,17 +96,26 @@ class Record:
 
     @classmethod
     def from_table(cls, table: pa.Table) -> list[Self]:
-        """Build a record from each row. A missing column takes its default, and an unknown one is ignored."""
-        return [
-            cls(**{name: _typed(value, cls.COLUMNS[name]) for name, value in row.items() if name in cls.COLUMNS})
-            for row in table.to_pylist()
-        ]
+        return list(map(cls.from_row, table.to_pylist()))
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        """Build a record. A missing column takes its default, and an unknown one is ignored."""
+        readers = _readers(cls)
+        return cls(**{name: readers[name](value) for name, value in row.items() if name in readers})
 
     def to_json(self) -> dict[str, Any]:
-        return {item.name: _plain(getattr(self, item.name)) for item in dataclasses.fields(self)}
+        return {name: _plain(getattr(self, name)) for name in self.__dataclass_fields__ if name != "COLUMNS"}
+
+
+def _json_text(value: Any) -> str:
+    """Most of a verdict's fields are empty, and the encoder is slow to start."""
+    return "null" if value is None else "[]" if value == [] else json.dumps(_plain(value))
 
 
 def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str):
+        return value
     if isinstance(value, datetime):
         return value.isoformat()
     if isinstance(value, list) and value and isinstance(value[0], Rank | Finding):
@@ -110,10 +123,25 @@ def _plain(value: Any) -> Any:
     return value.to_json() if hasattr(value, "to_json") else value
 
 
-def _typed(value: Any, kind: Any) -> Any:
+@functools.cache
+def _readers(record: type[Record]) -> dict[str, Callable[[Any], Any]]:
+    return {name: _reader(kind) for name, kind in record.COLUMNS.items()}
+
+
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """Return the function that turns a column's value into the field's."""
+
+    def read_json(text: str) -> Any:
+        value = None if text == "null" else parse_json(text)
+        return None if value is None else kind.read(value)
+
     if isinstance(kind, Json):
-        value = json.loads(value)
-    return kind.read(value) if isinstance(kind, Json | Choice) and value is not None else value
+        return functools.lru_cache(_MAX_SHARED)(read_json) if kind.is_shared else read_json
+    if isinstance(kind, Choice):
+        return lambda value: None if value is None else kind.read(value)
+    if kind == TIME:
+        return lambda value: datetime.fromisoformat(value) if isinstance(value, str) else value
+    return lambda value: value
 
 
 @dataclass(frozen=True)
@@ -174,8 +202,8 @@ class Run(Record):
         "rerun_of": pa.string(),
         "losses": pa.list_(pa.float64()),
         "step_times_ms": pa.list_(pa.float64()),
-        "workload": Json(WorkloadSpec),
-        "platform": Json(Platform),
+        "workload": Json(WorkloadSpec, is_shared=True),
+        "platform": Json(Platform, is_shared=True),
         "device": Json(Device.from_json),
         "ranks": Json(lambda ranks: [Rank.from_json(rank) for rank in ranks]),
         **dict.fromkeys(("metrics", "epochs", "notes", "settings", "failed_nodes"), JSON),
@@ -191,13 +219,13 @@ class Run(Record):
     def complete(self) -> bool:
         return self.status == "complete"
 
-    @property
+    @functools.cached_property
     def nodes(self) -> list[str]:
         """The nodes that the run trained on."""
         hosts = list(dict.fromkeys([*(rank.host for rank in self.ranks), *self.failed_nodes]))
         return hosts if len(hosts) > 1 else [self.node]
 
-    @property
+    @functools.cached_property
     def lead_node(self) -> str:
         """The one node under which the run is filed. The first release joined a run's hosts with commas in `node`."""
         return self.nodes[0] if self.node == ",".join(self.nodes) else self.node
@@ -281,8 +309,8 @@ class Baseline(Record):
         "moved": TIME,
         "number": pa.int64(),
         "restores": pa.int64(),
-        "workload": Json(WorkloadSpec),
-        "platform": Json(Platform),
+        "workload": Json(WorkloadSpec, is_shared=True),
+        "platform": Json(Platform, is_shared=True),
     }
 
     @property

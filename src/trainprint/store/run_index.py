@@ -58,6 +58,10 @@ class RunIndex:
         """
         return _in_order(self._with_unread(self._index.rows.select(_TIMES.names), _TIMES), self._store)
 
+    def arrival_times(self) -> dict[str, float]:
+        table = self.arrivals()
+        return dict(zip(table["file"].to_pylist(), table["arrived"].to_pylist(), strict=True))
+
     def summaries(self, problems: list[StoreError], ids: Iterable[str] | None = None) -> pa.Table:
         """Return a row for each readable run, in no order. With `ids`, the other runs may be left out."""
         self._index.read(self._rows_of, self._index.unread if ids is None else ids, problems)

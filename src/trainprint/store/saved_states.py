@@ -19,6 +19,7 @@ from trainprint.core.verdict import Next, Recurrence, Verdict
 from trainprint.core.workload_spec import key_of
 from trainprint.store import parquet
 from trainprint.store.fleets import MAX_ROWS, Clear
+from trainprint.store.json_text import parse_json
 from trainprint.store.records import Check, new_id
 from trainprint.store.store import MAX_RECORD_BYTES, Store
 
@@ -70,7 +71,7 @@ def _read(store: Store, path: str, nodes: Collection[str] | None) -> list[SavedS
     table = parquet.decode_bounded(store.read_bytes(path, MAX_RECORD_BYTES), store.full_path(path), MAX_ROWS)
     try:
         rows = [(row, node) for row, node in enumerate(table["node"].to_pylist()) if nodes is None or node in nodes]
-        return [_decode(node, json.loads(table["state"][row].as_py())) for row, node in rows]
+        return [_decode(node, parse_json(table["state"][row].as_py())) for row, node in rows]
     except (TypeError, ValueError, KeyError, AttributeError, RecursionError) as error:
         raise DamagedFileError(f"{store.full_path(path)} is damaged: {error}") from error
 

@@ -1,5 +1,6 @@
 """Runs, traces, logs and checks in a store. Baselines are in baselines.py."""
 
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeVar
 import pyarrow as pa
 
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError
-from trainprint.store import claims, parquet, snapshots
+from trainprint.store import claims, parquet, row_copies, snapshots
 from trainprint.store.files import open_files
 from trainprint.store.holds import Hold
 from trainprint.store.records import ID_PATTERN, Check, Record, Run, id_floor
@@ -61,9 +62,11 @@ class Store:
 
     def read_records(self, path: str, kind: type[R]) -> list[R]:
         content = self.read_bytes(path, MAX_RECORD_BYTES)
-        table = parquet.decode_bounded(content, self.full_path(path), parquet.MAX_RECORD_ROWS)
         try:
-            records = kind.from_table(table)
+            if (row := row_copies.read(content)) is not None:
+                parquet.verify(io.BytesIO(content), self.full_path(path))
+                return [kind.from_row(row)]
+            records = kind.from_table(parquet.decode_bounded(content, self.full_path(path), parquet.MAX_RECORD_ROWS))
         except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RecursionError) as error:
             raise DamagedFileError(f"{self.full_path(path)} is not a {kind.__name__.lower()}: {error}") from error
         if not records:
@@ -71,7 +74,7 @@ class Store:
         return records
 
     def create_record(self, path: str, record: Record) -> None:
-        if not self.files.create(path, parquet.encode(type(record).to_table([record]))):
+        if not self.files.create(path, parquet.encode_row(type(record).to_table([record]))):
             raise StoreError(f"{self.full_path(path)} exists already")
 
     def ids(self, folder: str, prefix: str = "") -> list[str]:
@@ -88,8 +91,7 @@ class Store:
 
     def arrivals(self) -> dict[str, float]:
         """Return the time at which each run reached the store, oldest first."""
-        table = self.run_index().arrivals()
-        return dict(zip(table["file"].to_pylist(), table["arrived"].to_pylist(), strict=True))
+        return self.run_index().arrival_times()
 
     def unfinished_runs(self) -> list[str]:
         """Return the ids of the runs that have only snapshots so far."""

@@ -14,9 +14,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from trainprint.core.errors import DamagedFileError
 from trainprint.digests.value import DIGEST_BYTES
-from trainprint.store import parquet
+from trainprint.store import parquet, row_copies
 from trainprint.store.records import Record, Run
-from trainprint.store.store import Store, hashed_path
+from trainprint.store.store import MAX_RECORD_BYTES, Store, hashed_path, run_path
 from trainprint.store.traces import (
     RNG_SCHEMA,
     SETTINGS_SCHEMA,
@@ -56,6 +56,9 @@ class RunVetter:
     def vet(self, run: Run) -> None:
         name = f"run {run.run}"
         vet_fields(run, name)
+        content = self._store.read_bytes(run_path(run.run), MAX_RECORD_BYTES)
+        if row_copies.differs(content, parquet.decode_bounded(content, name, parquet.MAX_RECORD_ROWS)):
+            raise DamagedFileError(f"the columns of {name} and the copy in its footer differ")
         for rank in run.ranks:
             if self._trace_facts(rank.trace) != (rank.fingerprint, rank.tensors):
                 raise DamagedFileError(f"the trace of {name} does not hash to the fingerprint of rank {rank.rank}")

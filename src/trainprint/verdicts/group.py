@@ -57,6 +57,7 @@ class Group:
     superseded: frozenset[str] = frozenset()
     """The runs that equal what was the baseline when they were made."""
     _comparisons: dict[Any, Comparison] = field(default_factory=dict)
+    _ballots: dict[str, list[Ballot]] = field(default_factory=dict)
     _diffs: dict[str, Diff | None] = field(default_factory=dict)
 
     @cached_property
@@ -140,7 +141,9 @@ class Group:
     def ballots(self, attempt: Attempt) -> list[Ballot]:
         """A rerun whose platform has changed, as after an edit to the script, says nothing about this platform."""
         first = attempt.run
-        return [
+        if first.run in self._ballots:
+            return self._ballots[first.run]
+        self._ballots[first.run] = [
             Ballot(
                 run.run,
                 first.lead_node,
@@ -153,6 +156,7 @@ class Group:
             for run in attempt.runs
             if run is first or not first.platform.changes_to(run.platform)
         ]
+        return self._ballots[first.run]
 
     def reference_for(self, attempt: Attempt) -> Reference:
         if self.baseline and attempt.run.run in self.superseded:
@@ -172,7 +176,8 @@ class Group:
         return comparison
 
     def _bits(self, run: Run) -> str:
-        return self._equivalents.get(_identity(run), _identity(run))
+        identity = _identity(run)
+        return self._equivalents.get(identity, identity)
 
     @cached_property
     def _equivalents(self) -> dict[str, str]:

@@ -102,10 +102,20 @@ def save_judgement(
     store: Store, before: Mapping[str, NodeState], checks: Sequence[Check], clears: Sequence[Clear]
 ) -> None:
     """Add the verdicts and clears that a fleet command has just stored, to the states that it read from the history."""
-    _update(store, ALL_NODES, [before, states_after(store, checks, clears)])
+    # A judgement has a row without a node for each file that could not be read.
+    is_whole = bool(checks) and all(check.node for check in checks)
+    _update(store, ALL_NODES, [before, states_after(store, checks, clears)], is_whole=is_whole)
 
 
-def _update(store: Store, folder: str, news: Iterable[Mapping[str, NodeState]], node: str | None = None) -> None:
+def _update(
+    store: Store,
+    folder: str,
+    news: Iterable[Mapping[str, NodeState]],
+    node: str | None = None,
+    *,
+    is_whole: bool = False,
+) -> None:
+    """Merge `news` into the folder. `is_whole` says that they hold all that the history does."""
     found = defaultdict(list)
     saved, files = _read(store, folder, None) or ([], None)
     for state in saved:
@@ -113,7 +123,7 @@ def _update(store: Store, folder: str, news: Iterable[Mapping[str, NodeState]], 
     if files is None or (folder == ALL_NODES and not files):
         files = state_files(store, folder) if files is None else []
         problems: list[StoreError] = []
-        news = [node_states(store, problems, node=node), *news]
+        news = news if is_whole else [node_states(store, problems, node=node), *news]
         if problems:
             # What cannot be read may hide a fault, and `health` must go on saying so.
             return

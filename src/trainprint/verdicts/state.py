@@ -50,7 +50,8 @@ class NodeState:
         elif self.last_clear is None or check.check > self.last_clear.clear:
             slot = check.name, check.workload_key, check.device.key
             if slot not in self.latest or _replaces(check, self.latest[slot]):
-                for vaguer in _vaguer_slots(check) & self.latest.keys():
+                has_others = len(self.latest) > (slot in self.latest)
+                for vaguer in _vaguer_slots(check) & self.latest.keys() if has_others else ():
                     if self.latest[vaguer].check < check.check:
                         del self.latest[vaguer]
                 self.latest[slot] = check
