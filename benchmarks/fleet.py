@@ -11,18 +11,24 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 
-from benchmarks.ratios import ratio, spread
+from benchmarks.ratios import spread
 from trainprint.store import parquet
 from trainprint.store.records import Run, new_id
 from trainprint.store.store import Store, hashed_path, run_path
 
 COMMAND = [sys.executable, "-m", "trainprint"]
-SIZES = (1_000, 10_000)
+FLEETS = {
+    "1,000 nodes": (1_000, parquet.encode_row),
+    "10,000 nodes": (10_000, parquet.encode_row),
+    "10,000 nodes whose runs the first release stored": (10_000, parquet.encode),
+}
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 
@@ -52,7 +58,7 @@ def with_a_wrong_bit(store: Store, run: Run, chance: random.Random) -> Run:
     return replace(run, fingerprint=name, ranks=[replace(run.ranks[0], trace=name, fingerprint=name)])
 
 
-def fill(store: Store, model: Run, nodes: int) -> list[str]:
+def fill(store: Store, model: Run, nodes: int, encode: Callable[[pa.Table], bytes]) -> list[str]:
     """The bad nodes."""
     chance, bad = random.Random(nodes), []
     for number in range(nodes):
@@ -60,13 +66,13 @@ def fill(store: Store, model: Run, nodes: int) -> list[str]:
         if number % 100 == 50:
             run = with_a_wrong_bit(store, run, chance)
             bad.append(run.node)
-        Path(store.full_path(run_path(run.run))).write_bytes(parquet.encode_row(Run.to_table([run])))
+        Path(store.full_path(run_path(run.run))).write_bytes(encode(Run.to_table([run])))
     return bad
 
 
-def check(store: Store, bad: list[str]) -> tuple[float, float, float]:
-    """Seconds, peak megabytes, CPU seconds. Each check is the store's first, and finds its baseline by a vote."""
-    for folder in ("fleets", "baselines"):
+def check(store: Store, bad: list[str], *, is_first: bool) -> tuple[float, float, float]:
+    """Seconds, peak megabytes, CPU seconds. A store's first check has no index, and finds its baseline by a vote."""
+    for folder in ("fleets", "baselines", "receipts", "judged", "states", "index") if is_first else ():
         shutil.rmtree(store.full_path(folder), ignore_errors=True)
     with tempfile.TemporaryFile() as out:
         started = time.perf_counter()
@@ -82,16 +88,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         seed = Store(f"{folder}/seed")
         model, before = record(seed), size_of(seed)
-        stores = {nodes: Store(shutil.copytree(seed.location, f"{folder}/{nodes}")) for nodes in SIZES}
+        stores = {title: Store(shutil.copytree(seed.location, f"{folder}/{title}")) for title in FLEETS}
         record(seed)
         print(f"a matching run adds {(size_of(seed) - before) / 1000:.1f} KB to the store")
-        bad = {nodes: fill(store, model, nodes) for nodes, store in stores.items()}
-        rounds = [{nodes: check(store, bad[nodes]) for nodes, store in stores.items()} for _ in range(ROUNDS)]
-    seconds = {nodes: [each[nodes][0] for each in rounds] for nodes in SIZES}
-    for nodes in SIZES:
-        print(f"{nodes:,} nodes: {spread(seconds[nodes])} s, at most {max(each[nodes][1] for each in rounds):.0f} MB")
-        print(f"  in CPU seconds: {spread([each[nodes][2] for each in rounds])}")
-    print(f"ten times the nodes take {ratio(seconds[SIZES[1]], seconds[SIZES[0]])} times as long")
+        bad = {title: fill(store, model, *FLEETS[title]) for title, store in stores.items()}
+        figures = defaultdict(list)
+        for _ in range(ROUNDS):
+            for title, store in stores.items():
+                figures[f"{title}, the first check"].append(check(store, bad[title], is_first=True))
+                if FLEETS[title][1] is parquet.encode_row:
+                    figures[f"{title}, a later check"].append(check(store, bad[title], is_first=False))
+    for title, rounds in figures.items():
+        seconds, megabytes, cpu = zip(*rounds, strict=True)
+        print(f"{title}: {spread(seconds)} s, at most {max(megabytes):.0f} MB; in CPU seconds {spread(cpu)}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 The server is the real one. The workers are simulated in one process, on loopback: each has Prefect's own connection
 for its heartbeats, and sends a worker's poll on a socket of its own. PostgreSQL is used too if it is installed.
+`WORKERS`, `SECONDS_IDLE`, `DATABASES` and `REAL_JOBS=0` shorten it.
 """
 
 import asyncio
@@ -90,8 +91,13 @@ class Fleet:
         from trainprint.flows import pools
 
         channel = WorkPoolWorkerChannel(
-            **{"client": client, "api_url": self.api_url, "work_pool_name": pools.NODE_POOL, "worker_name": node},
-            **{"worker_type": "process", "work_queue_names": [pools.queue_of(node)], "create_pool_if_not_found": False},
+            client=client,
+            api_url=self.api_url,
+            work_pool_name=pools.NODE_POOL,
+            worker_name=node,
+            worker_type="process",
+            work_queue_names=[pools.queue_of(node)],
+            create_pool_if_not_found=False,
             heartbeat_interval_seconds=HEARTBEAT_SECONDS,
             default_base_job_template={},
             worker_metadata=lambda: asyncio.sleep(0),
@@ -196,7 +202,7 @@ async def measure(api_url: str, trainprint: psutil.Process, database: psutil.Pro
         before, started, fleet.polls = [cpu_seconds(trainprint), cpu_seconds(database)], time.monotonic(), []
         await asyncio.sleep(seconds)
         seconds = time.monotonic() - started
-        own, other = ((cpu_seconds(each) - then) / seconds for each, then in zip((trainprint, database), before))
+        own, other = (cpu_seconds(trainprint) - before[0]) / seconds, (cpu_seconds(database) - before[1]) / seconds
         memory = sum(each.memory_info().rss for each in (trainprint, *trainprint.children())) / 1e6
         print(f"  {title}: {own:.2f} cores{f', and {other:.2f} in PostgreSQL' if database else ''}; {memory:.0f} MB")
 
@@ -212,9 +218,8 @@ async def measure(api_url: str, trainprint: psutil.Process, database: psutil.Pro
         deployment = pools.deploy(api, record_on_node, "record", pools.NODE_POOL, enforce_parameter_schema=False)
         await idle("no worker", SECONDS / 6)
         if os.environ.get("REAL_JOBS") != "0":
-            print(
-                f"  a real job costs the server {await asyncio.to_thread(cost_of_a_job, api_url, trainprint):.1f} s of CPU"
-            )
+            cost = await asyncio.to_thread(cost_of_a_job, api_url, trainprint)
+            print(f"  a real job costs the server {cost:.1f} s of CPU")
         async with get_client() as client, anyio.create_task_group() as tasks:
             started = time.monotonic()
             for node in nodes:

@@ -12,6 +12,7 @@ import logging
 import math
 import time
 from datetime import datetime
+from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -30,6 +31,8 @@ _RECORD_SECONDS = 15
 """Prefect takes a queue for abandoned when it has not been polled for a minute."""
 _BUSY_SECONDS = 30
 """A worker that has a job takes no other. It is still offered one now and then, since that job may be a dead one."""
+_record_polls: Any = record_work_queue_polls
+"""mypy cannot follow its decorator."""
 _NO_JOBS = Response(b"[]", media_type="application/json")
 
 
@@ -104,7 +107,7 @@ class IdlePolls:
         queues = sa.select(queue.name, queue.id).join(db.WorkPool, db.WorkPool.id == queue.work_pool_id)
         queues = queues.where(db.WorkPool.name == NODE_POOL)
         # A poll is also what marks a new queue or deployment as ready, so Prefect must see that one.
-        unready = sa.union(
+        unready: sa.Executable = sa.union(
             sa.select(queue.id).where(queue.status == "NOT_READY"),
             sa.select(db.Deployment.work_queue_id).where(db.Deployment.status == "NOT_READY"),
         )
@@ -122,5 +125,5 @@ class IdlePolls:
 
     async def _record_polls(self) -> None:
         async with provide_database_interface().session_context(begin_transaction=True) as session:
-            await record_work_queue_polls(session, list(self._answered), [])
+            await _record_polls(session=session, polled_work_queue_ids=list(self._answered), ready_work_queue_ids=[])
         self._answered, self._recorded = set(), time.monotonic()

@@ -180,6 +180,7 @@ def test_a_job_that_is_starting_outlasts_a_restart_of_the_server_or_of_its_worke
     site.start("n3", "worker", "node=n3")
     for job in (starting, left):
         assert "cannot reach the store" in site.finished(job)["state"]["message"]
+    site.processes["n3"].terminate()
 
 
 def test_no_secret_was_kept_and_a_stop_leaves_no_process(site):

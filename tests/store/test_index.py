@@ -7,20 +7,22 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
 
-from tests.store.making import add_run, cli, dated_id, flip, paths_in
+from tests.store.making import add_check, add_run, cli, dated_id, flip, paths_in
 from trainprint.cli import columns
 from trainprint.core.places import Device
 from trainprint.core.verdict import Next, Recurrence, Verdict
+from trainprint.jobs.prune import prune
 from trainprint.store import fleets, index, parquet
 from trainprint.store.check_index import checks_of, checks_on
 from trainprint.store.fleets import Clear, add_clear, add_fleet
 from trainprint.store.records import Check, new_id, time_of
+from trainprint.store.run_lists import read_set_aside
 from trainprint.store.store import Store, run_path
 from trainprint.verdicts.state import NodeState, node_states, open_faults_of, states_after
 
@@ -153,6 +155,36 @@ def test_any_name_is_listed_as_it_was_stored(store):
     text = cli(store, "runs").out
     assert "\x1b" not in text and len(text.splitlines()) == 8 and text.count("complete, rerun, dry  3      -") == 6
     assert listed(store, "--name", "\udcff") == []
+
+
+def test_a_clear_sets_aside_only_the_runs_that_may_be_its_nodes(store):
+    model = add_run(store, node="other")
+    own, (damaged,) = add_copies(store, model, 3, node="a"), add_copies(store, model, 1)
+    flip(store.full_path(run_path(damaged)))
+    add_check(store, store.run(own[0]))
+    (clear,) = cli(store, "fleet", "clear", "a", "--reason", "repaired", "--json").json["cleared"]
+    assert read_set_aside(store, clear["earlier_runs"]) == {*own, damaged}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_prune_deletes_the_same_with_an_index_and_opens_nothing_that_stays(store, tmp_path, monkeypatch, seed):
+    chance = random.Random(seed)
+    for number in range(24):
+        run = add_run(store, bits=chance.randrange(12), days_old=(age := chance.choice([1, 30])), steps=1)
+        store.add_logs(run.run, {"rank-0.log": b"words"})
+        check = Check(dated_id(chance.choice([1, age])), datetime.now(UTC), Verdict.MATCH, Next.NONE, 0, "", "job", "a")
+        check = replace(check, run=run.run, report=store.full_path(page := f"reports/{check.check}.html"))
+        store.files.create(page, b"page")
+        check = replace(check, verdict=Verdict.CORRUPT, suspects=["a"]) if number % 7 == 0 else check
+        chance.choice([store.add_check, lambda row: add_fleet(store, [row])])(check)
+    plain = Store(shutil.copytree(store.location, tmp_path / "plain"), updates_indexes=False)
+    assert not cli(store, "prune", "--older-than", "9w", "--json").json["files"] and parts(store)
+    opened, read = [], Store.run
+    monkeypatch.setattr(Store, "run", lambda self, run_id: opened.append(run_id) or read(self, run_id))
+    pruned = prune(store, last_week := datetime.now(UTC) - timedelta(days=7))
+    assert pruned.runs and pruned.spared_runs and not opened
+    assert sorted(pruned.files) == sorted(prune(plain, last_week).files)
+    assert cli(store, "verify").code == 0 and sorted(listed(store)) == store.ids("runs") == store.files.names("logs")
 
 
 def some_verdict(chance, check_id, runs):

@@ -36,7 +36,8 @@ def _prune(args: argparse.Namespace) -> int:
     from trainprint.jobs.prune import prune
     from trainprint.store.store import Store
 
-    pruned = prune(Store(args.store), datetime.now(UTC) - args.older_than, dry_run=args.dry_run)
+    store = Store(args.store, updates_indexes=not args.dry_run)
+    pruned = prune(store, datetime.now(UTC) - args.older_than, dry_run=args.dry_run)
     size = sum(entry.size for entry in pruned.files)
 
     def draw(console: "Console") -> None:

@@ -12,6 +12,7 @@ from trainprint.core.places import Divergence
 from trainprint.diagnosis.replay import Replay, Replayer
 from trainprint.diagnosis.ulps import Distance, distance
 from trainprint.store.baselines import Baselines
+from trainprint.store.index import equals
 from trainprint.store.operators import add_traced_step, read_traced_step
 from trainprint.store.records import Run
 from trainprint.store.store import Store
@@ -54,14 +55,11 @@ def default_counterpart(store: Store, run: Run) -> Run | None:
     baseline = Baselines.of(store, run.workload).nearest(run.platform)
     if baseline and baseline.run != run.run:
         return store.run(baseline.run)
-    equal = None
-    for run_id in reversed(store.ids("runs")):
-        other = store.run(run_id)
-        if other.run != run.run and other.workload.key == run.workload.key and other.fingerprint:
-            if other.fingerprint != run.fingerprint:
-                return other
-            equal = equal or other
-    return equal
+    runs = store.run_index("workload_key", "fingerprint").summaries([])
+    alike = runs.filter(equals(runs["workload_key"], run.workload.key)).to_pylist()
+    others = [row for row in alike if row["fingerprint"] and row["file"] != run.run]
+    found = max(others, key=lambda row: (row["fingerprint"] != run.fingerprint, row["file"]), default=None)
+    return store.run(found["file"]) if found else None
 
 
 def is_about_nonfinite(store: Store, run: Run, against: Run | None, *, is_named: bool) -> bool:

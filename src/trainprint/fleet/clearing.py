@@ -26,8 +26,9 @@ def clear_nodes(store: Store, node_list: str, reason: str, problems: list[StoreE
     saved = saved_states(store, nodes)
     if unknown := [node for node in nodes if node not in states and node not in last_runs and node not in saved]:
         raise UsageError(f"the node '{unknown[0]}' has no verdict to clear.{did_you_mean(unknown[0], states)}")
-    gone = [run_id for run_id in (*last_runs.values(), *(state.last_run for state in states.values())) if run_id]
-    earlier = write_set_aside(store, {*store.ids("runs"), *gone})
+    # A node's newest run may have been pruned, and would still make it a silent one.
+    newest = [run for node in nodes for run in (last_runs.get(node), states.get(node, NodeState()).last_run) if run]
+    earlier = write_set_aside(store, {*store.run_index("nodes").possibly_on(nodes), *newest})
     clears = [
         Clear(
             new_id(),

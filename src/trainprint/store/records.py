@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import pyarrow as pa
 
@@ -101,7 +101,7 @@ class Record:
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         """Build a record. A missing column takes its default, and an unknown one is ignored."""
-        readers = _readers(cls)
+        readers = _readers(cast(type, cls))
         return cls(**{name: readers[name](value) for name, value in row.items() if name in readers})
 
     def to_json(self) -> dict[str, Any]:

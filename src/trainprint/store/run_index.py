@@ -111,6 +111,14 @@ class RunIndex:
         reruns = rows["file"].filter(equals(rows["rerun_of"], run_id)).to_pylist()
         return sorted(other for other in reruns if run_id < other < ceiling)
 
+    def possibly_on(self, nodes: Iterable[str]) -> list[str]:
+        """Return the ids of the runs that trained on any of the nodes, and of the unreadable ones."""
+        rows = self.summaries([])
+        hosts, names = rows["nodes"], [node.encode(errors="backslashreplace") for node in nodes]
+        is_named = pc.is_in(pc.list_flatten(hosts), pa.array(names, pa.string()))
+        found = rows["file"].take(pc.list_parent_indices(hosts).filter(is_named)).to_pylist()
+        return [*found, *self._unindexed.difference(rows["file"].to_pylist() if self._unindexed else ())]
+
     def order(self) -> list[str]:
         """Return the ids of all runs, oldest first."""
         return list(self._all([])["file"].to_pylist())
