@@ -7,13 +7,17 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.compatibility.user_program import WORKLOAD
 from tests.site import Site
+from tests.store import making
 from tests.support import ROOT, Cli
+from trainprint.store.index import MAX_UNINDEXED
+from trainprint.store.store import Store
 
 RELEASE = "7ee3da5"
 PROGRAM = Path(__file__).with_name("user_program.py")
@@ -99,6 +103,25 @@ def test_the_releases_store_and_archive_open_whole(then, old_folder, tmp_path):
         name: value for name, value in then["show"].items() if name != "checks"
     }
     assert then["show"]["checks"][0].items() <= shown["checks"][0].items()
+
+
+def test_the_release_reads_and_writes_beside_todays_index(release, tmp_path):
+    def released(*words):
+        command = [sys.executable, "-m", "trainprint", *words, "--json", "--store", store.location]
+        variables = os.environ | {"PYTHONPATH": str(release)}
+        return json.loads(subprocess.run(command, env=variables, check=True, capture_output=True).stdout)
+
+    def listed():
+        return [run["run"] for run in making.cli(store, "runs", "--json").json]
+
+    model = making.add_run(store := Store(tmp_path / "store"))
+    for days_old in [30, 1] * MAX_UNINDEXED:
+        store.add_run(replace(model, run=making.dated_id(days_old)))
+    assert len(listed()) == 2 * MAX_UNINDEXED + 1 and store.files.names("index/runs")
+    assert len(released("prune", "--older-than", "7d")["runs"]) == MAX_UNINDEXED
+    added = released("import", ROOT / "tests/store/format_1.zip")["runs"]
+    assert sorted(listed()) == sorted(run["run"] for run in released("runs")) and set(added) < set(listed())
+    assert released("verify")["problems"] == []
 
 
 def test_the_releases_deployments_run_on_todays_server_and_worker(release, then, old_folder, tmp_path):
