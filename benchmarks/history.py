@@ -18,13 +18,15 @@ import pyarrow as pa
 from benchmarks.commands import COMMAND
 from benchmarks.fleet import record
 from benchmarks.ratios import spread
+from trainprint.core.platform import Platform
 from trainprint.core.verdict import Next, Verdict
 from trainprint.store import parquet
+from trainprint.store.baselines import Baselines
 from trainprint.store.records import Check, Run, id_floor, new_id, time_of
 from trainprint.store.store import Store, run_path
 
 SIZES = [int(size) for size in os.environ.get("RUNS", "30000 300000").split()]
-OLD_CHECKS = (1_000, 10_000)
+OLD_CHECKS, PLATFORMS = (1_000, 10_000), (30, 300, 1_000)
 NODES, ROUNDS = 1000, int(os.environ.get("ROUNDS", 3))
 COMMANDS = {
     "runs": (0, "runs"),
@@ -97,9 +99,20 @@ def many_checks(store: Store, model: Run) -> None:
         report("fleet check", store, 0, "fleet", "check")
 
 
+def many_platforms(store: Store, model: Run) -> None:
+    """Each commit of a script is a platform of its own."""
+    for number in range(1, max(PLATFORMS) + 1):
+        platform = Platform(model.platform, script=os.urandom(32).hex())
+        Baselines.of(store, model.workload).move(model, platform, action="inherit", provisional=False, reason="")
+        if number in PLATFORMS:
+            size = sum(entry.size for entry in store.files.walk("baselines"))
+            print(f"{number:,} platforms: their moves take {size / 1e6:.2f} MB, or {size / number / 1000:.1f} KB each")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = record(seed := Store(f"{folder}/seed"))
+        many_platforms(Store(shutil.copytree(seed.location, f"{folder}/moves")), model)
         many_checks(Store(shutil.copytree(seed.location, f"{folder}/checks")), model)
         many_runs(Store(shutil.copytree(seed.location, f"{folder}/runs")), model)
 

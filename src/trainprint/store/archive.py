@@ -7,12 +7,15 @@ import re
 import shutil
 import zipfile
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import BinaryIO
 
 from trainprint.core.errors import UsageError
 from trainprint.core.files import atomic_write
 from trainprint.store.baselines import Baselines, move_path
-from trainprint.store.records import ID_PATTERN
+from trainprint.store.move_files import encode_whole
+from trainprint.store.records import ID_PATTERN, Baseline
 from trainprint.store.sketches import FILE_PATTERN, sketch_paths
 from trainprint.store.store import Store, run_path, shared_paths
 
@@ -38,7 +41,8 @@ def operator_paths(store: Store, run_id: str) -> list[str]:
 def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: Sequence[Baselines]) -> list[str]:
     """Write an archive, and return the ids of its runs. The same content always gives the same bytes."""
     ids = sorted({*run_ids, *(baseline.run for state in states for baseline in state.current)})
-    paths = {move_path(state.key, state.number) for state in states if state.current}
+    moves = {move_path(state.key, state.number): state for state in states if state.current}
+    paths = set(moves)
     if unfinished := set(ids).intersection(store.unfinished_runs()):
         raise UsageError(f"run {min(unfinished)} is still being recorded, and can be exported once it has ended")
     for run_id in ids:
@@ -53,7 +57,7 @@ def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: S
             with zipfile.ZipFile(draft, "x") as archive:
                 archive.writestr(_member(_MANIFEST, 0), json.dumps({"format": FORMAT}))
                 for path in sorted(paths):
-                    with store.open_verified(path) as source:
+                    with _open_whole(store, path, moves.get(path)) as source:
                         member = _member(path, source.seek(0, os.SEEK_END))
                         source.seek(0)
                         with archive.open(member, "w") as sink:
@@ -63,6 +67,13 @@ def export_archive(store: Store, target: Path, run_ids: Iterable[str], states: S
     except OSError as error:
         raise UsageError(f"cannot write '{target}': {error.strerror or error}") from error
     return ids
+
+
+def _open_whole(store: Store, path: str, state: Baselines | None) -> AbstractContextManager[BinaryIO]:
+    """An archive has one move of a workload, so that one must not extend another."""
+    if state and store.read_records(path, Baseline)[0].extends:
+        return io.BytesIO(encode_whole(state.current))
+    return store.open_verified(path)
 
 
 def unpack(source: Path, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """A workload's baselines, as a numbered series of files.
 
-Each file holds every platform's baseline after one move. A move creates the next number exclusively, so of several
+Each file gives every platform's baseline after one move. A move creates the next number exclusively, so of several
 writers that saw the same state, exactly one moves it. Each move also leaves an empty receipt in another folder, which
 shows if the move is lost.
 """
@@ -15,7 +15,9 @@ from trainprint.core.errors import DamagedFileError, StoreError, UsageError
 from trainprint.core.node_names import user_name
 from trainprint.core.platform import Platform
 from trainprint.core.workload_spec import WorkloadSpec
-from trainprint.store import claims, parquet
+from trainprint.store import claims
+from trainprint.store.move_files import encode_move, read_state
+from trainprint.store.move_files import move_path as move_path
 from trainprint.store.records import Baseline, Run
 from trainprint.store.store import Store, run_path
 
@@ -41,7 +43,7 @@ class Baselines:
         """Read the state after move `number`, or by default the newest state."""
         if number is None:
             number = max(move_numbers(store, key), default=0)
-        rows = store.read_records(move_path(key, number), Baseline) if number else []
+        rows = read_state(store, key, number) if number else []
         return cls(store, key, number, [row for row in rows if row.action != "rollback"])
 
     def nearest(self, platform: Platform) -> Baseline | None:
@@ -82,7 +84,7 @@ class Baselines:
 
     def publish(self, state: list[Baseline]) -> bool:
         files, number = self.store.files, self.number + 1
-        if not files.create(move_path(self.key, number), parquet.encode(Baseline.to_table(state))):
+        if not files.create(move_path(self.key, number), encode_move(self.store, self.key, number, state)):
             return False
         # The baseline has moved, with a receipt or without one.
         with suppress(StoreError):
@@ -105,10 +107,6 @@ def move_numbers(store: Store, key: str) -> list[int]:
 
 def receipt_numbers(store: Store, key: str) -> list[int]:
     return [int(name) for name in store.files.names(f"{RECEIPTS}/{key}") if name.isdecimal()]
-
-
-def move_path(key: str, number: int) -> str:
-    return f"baselines/{key}/{number:06}.parquet"
 
 
 def all_baselines(store: Store) -> tuple[list[Baseline], list[DamagedFileError]]:

@@ -17,7 +17,7 @@ _MIN_KEY_LENGTH = 6
 def read_move(store: Store, key: str, number: int) -> Baseline:
     """Return the row that the move itself wrote, and not those that it carried over."""
     rows = store.read_records(move_path(key, number), Baseline)
-    return max(reversed(rows), key=lambda row: row.number)
+    return replace(max(reversed(rows), key=lambda row: row.number), extends=None)
 
 
 def moves(store: Store, key: str, problems: list[StoreError]) -> list[Baseline]:

@@ -9,7 +9,7 @@ from typing import Literal
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError
 from trainprint.store import claims, parquet
 from trainprint.store.archive import operator_paths, unpack
-from trainprint.store.baselines import Baselines, workload_keys
+from trainprint.store.baselines import Baselines, move_numbers, move_path, workload_keys
 from trainprint.store.records import Baseline, Run
 from trainprint.store.sketches import sketch_paths, vet_sketches
 from trainprint.store.store import MAX_RECORD_BYTES, Store, run_path, shared_paths
@@ -72,6 +72,8 @@ def _vetted(staged: Store) -> tuple[list[str], list[Baseline]]:
 
 
 def _vetted_baselines(staged: Store, key: str) -> list[Baseline]:
+    if staged.read_records(path := move_path(key, max(move_numbers(staged, key))), Baseline)[0].extends is not None:
+        raise DamagedFileError(f"{path} holds only a part of its workload's baselines")
     baselines = Baselines.at(staged, key).current
     if len(baselines) > MAX_PLATFORMS:
         raise DamagedFileError(f"workload {key} has more than {MAX_PLATFORMS} platforms")

@@ -19,6 +19,7 @@ from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.store import row_copies
 
 FORMAT = 1
+"""Of every file but a move that holds only its changes. A file has the lowest format that can say what it holds."""
 _LABEL_KEY = "trainprint"
 _BLANK = b"0" * 64
 _LABEL = re.compile(rb"trainprint-format=(\d{1,6});sha256=([0-9a-f]{64})")
@@ -36,17 +37,21 @@ class NewerFormatError(StoreError):
 
 
 @contextmanager
-def table_writer(file: BinaryIO, schema: pa.Schema, *, keep_arrow_schema: bool = False) -> Iterator[pq.ParquetWriter]:
+def table_writer(
+    file: BinaryIO, schema: pa.Schema, *, keep_arrow_schema: bool = False, version: int = 1
+) -> Iterator[pq.ParquetWriter]:
     """Write a Parquet file with its checksum. `file` must be open for reading and writing."""
     with pq.ParquetWriter(file, schema, store_schema=keep_arrow_schema, **_OPTIONS) as writer:
         yield writer
-        writer.add_key_value_metadata(_blank_label())
+        writer.add_key_value_metadata(_blank_label(version))
     _fill_in_checksum(file)
 
 
-def encode(table: pa.Table, *, keep_arrow_schema: bool = False, rows_per_group: int | None = None) -> bytes:
+def encode(
+    table: pa.Table, *, keep_arrow_schema: bool = False, rows_per_group: int | None = None, version: int = 1
+) -> bytes:
     file = io.BytesIO()
-    with table_writer(file, table.schema, keep_arrow_schema=keep_arrow_schema) as writer:
+    with table_writer(file, table.schema, keep_arrow_schema=keep_arrow_schema, version=version) as writer:
         writer.write_table(table, rows_per_group)
     return file.getvalue()
 
@@ -63,8 +68,8 @@ def encode_row(table: pa.Table) -> bytes:
     return file.getvalue()
 
 
-def _blank_label() -> dict[str, str]:
-    return {_LABEL_KEY: f"trainprint-format={FORMAT};sha256={_BLANK.decode()}"}
+def _blank_label(version: int = 1) -> dict[str, str]:
+    return {_LABEL_KEY: f"trainprint-format={max(version, FORMAT)};sha256={_BLANK.decode()}"}
 
 
 def _fill_in_checksum(file: BinaryIO) -> None:
@@ -83,10 +88,16 @@ def decode(content: bytes, name: str, columns: list[str] | None = None) -> pa.Ta
 
 
 def decode_bounded(
-    content: bytes, name: str, max_rows: int, columns: list[str] | None = None, rows: Sequence[int] | None = None
+    content: bytes,
+    name: str,
+    max_rows: int,
+    columns: list[str] | None = None,
+    rows: Sequence[int] | None = None,
+    *,
+    version: int = 1,
 ) -> pa.Table:
     """Decode a file, unless it would unpack to a huge table. `rows` chooses some, in ascending order."""
-    verify(io.BytesIO(content), name)
+    verify(io.BytesIO(content), name, version)
     with explained(name):
         source = open_bounded(pa.BufferReader(content), name, max_rows=max_rows)
         if source.metadata.num_rows <= 1 and rows is None:
@@ -149,16 +160,17 @@ def explained(name: str) -> Iterator[None]:
         raise DamagedFileError(f"{name} is damaged: {error}") from error
 
 
-def verify(file: BinaryIO, name: str) -> None:
+def verify(file: BinaryIO, name: str, newest: int = 1) -> None:
+    """Check the checksum, and that the format is no later than the `newest` that is known for such a file."""
     found = _find_label(file)
     if found is None:
         raise DamagedFileError(f"{name} is damaged: it is cut short, or has lost its checksum")
     version, stated, offset = found
     if _checksum(file, offset) != stated:
         raise DamagedFileError(f"{name} is damaged: its checksum is wrong")
-    if version > FORMAT:
+    if version > (newest := max(newest, FORMAT)):
         raise NewerFormatError(
-            f"{name} has format {version}, and this release reads up to format {FORMAT}: upgrade trainprint"
+            f"{name} has format {version}, and this release reads up to format {newest}: upgrade trainprint"
         )
 
 

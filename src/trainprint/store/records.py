@@ -78,6 +78,7 @@ class Record:
     """One row of a Parquet file."""
 
     COLUMNS: ClassVar[dict[str, Any]]
+    NEWEST_FORMAT: ClassVar[int] = 1
 
     @classmethod
     def to_table(cls, records: Sequence[Self]) -> pa.Table:
@@ -105,7 +106,7 @@ class Record:
         return cls(**{name: readers[name](value) for name, value in row.items() if name in readers})
 
     def to_json(self) -> dict[str, Any]:
-        return {name: _plain(getattr(self, name)) for name in self.__dataclass_fields__ if name != "COLUMNS"}
+        return {name: _plain(getattr(self, name)) for name in self.__dataclass_fields__ if name.islower()}
 
 
 def _json_text(value: Any) -> str:
@@ -302,13 +303,17 @@ class Baseline(Record):
     """For a rollback, the move whose state it brought back."""
     by: str | None = None
     """The account under which the move was made. Earlier releases did not record it."""
+    extends: dict[str, Any] | None = None
+    """In the first row of a file that holds only a move's changes: to what, and without which rows."""
 
+    NEWEST_FORMAT: ClassVar[int] = 2
     COLUMNS: ClassVar[dict[str, Any]] = {
         **dict.fromkeys(("name", "run", "fingerprint", "node", "action", "reason", "by"), pa.string()),
         "provisional": pa.bool_(),
         "moved": TIME,
         "number": pa.int64(),
         "restores": pa.int64(),
+        "extends": JSON,
         "workload": Json(WorkloadSpec, is_shared=True),
         "platform": Json(Platform, is_shared=True),
     }
@@ -316,6 +321,9 @@ class Baseline(Record):
     @property
     def key(self) -> str:
         return self.workload.key
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in super().to_json().items() if name != "extends"}
 
 
 @dataclass(frozen=True)

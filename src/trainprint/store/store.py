@@ -66,7 +66,10 @@ class Store:
             if (row := row_copies.read(content)) is not None:
                 parquet.verify(io.BytesIO(content), self.full_path(path))
                 return [kind.from_row(row)]
-            records = kind.from_table(parquet.decode_bounded(content, self.full_path(path), parquet.MAX_RECORD_ROWS))
+            table = parquet.decode_bounded(
+                content, self.full_path(path), parquet.MAX_RECORD_ROWS, version=kind.NEWEST_FORMAT
+            )
+            records = kind.from_table(table)
         except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RecursionError) as error:
             raise DamagedFileError(f"{self.full_path(path)} is not a {kind.__name__.lower()}: {error}") from error
         if not records:
