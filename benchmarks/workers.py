@@ -1,7 +1,7 @@
 """The CPU that 1,000 idle workers cost their server, how soon one of them gets a job, and what a job costs it.
 
-The server is the real one. The workers are simulated in one process, on loopback: each has Prefect's own connection
-for its heartbeats, and sends a worker's poll on a socket of its own. PostgreSQL is used too if it is installed.
+The server is the real one. The workers are simulated in one process, on loopback: each has Prefect's own connections
+for heartbeats and events, and sends a worker's poll on a socket of its own. PostgreSQL is used too if it is installed.
 `WORKERS`, `SECONDS_IDLE`, `DATABASES` and `REAL_JOBS=0` shorten it.
 """
 
@@ -19,7 +19,7 @@ import tempfile
 import time
 from base64 import b64encode
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -83,9 +83,11 @@ class Fleet:
         self.polls: list[float] = []
         """The seconds that each took."""
         self.given_a_job: set[str] = set()
+        self.connections = AsyncExitStack()
         self._polling: set[str] = set()
 
     async def join(self, client: Any, tasks: Any, node: str) -> None:
+        from prefect.events.clients import PrefectEventsClient
         from prefect.workers._worker_channel import WorkPoolWorkerChannel
 
         from trainprint.flows import pools
@@ -107,6 +109,7 @@ class Fleet:
         await client.create_work_queue(pools.queue_of(node), work_pool_name=pools.NODE_POOL)
         await channel.sync(tasks)
         assert channel.state.healthy
+        await self.connections.enter_async_context(PrefectEventsClient(self.api_url))
 
     async def has_polled(self, node: str) -> None:
         while node not in self._polling:
@@ -220,7 +223,7 @@ async def measure(api_url: str, trainprint: psutil.Process, database: psutil.Pro
         if os.environ.get("REAL_JOBS") != "0":
             cost = await asyncio.to_thread(cost_of_a_job, api_url, trainprint)
             print(f"  a real job costs the server {cost:.1f} s of CPU")
-        async with get_client() as client, anyio.create_task_group() as tasks:
+        async with get_client() as client, fleet.connections, anyio.create_task_group() as tasks:
             started = time.monotonic()
             for node in nodes:
                 await fleet.join(client, tasks, node)

@@ -1,4 +1,4 @@
-"""Repeats a request that Prefect's server refused because its database was busy.
+"""Keeps a server that has a busy SQLite database answering.
 
 SQLite fails a transaction at once if another has written since it first read, and Prefect then answers 503. Its Python
 client asks again, but its UI does not, so Submit would make no run.
@@ -8,7 +8,11 @@ import asyncio
 import random
 import time
 from contextlib import suppress
+from typing import Any, cast
 
+from prefect.server.api.server import RequestLimitMiddleware
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -17,7 +21,28 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 _MAX_BODY_BYTES = 1 << 20
 
 
+def exempt_websockets(app: Starlette) -> None:
+    """Keep websockets out of Prefect's limit of 100 requests at once on SQLite.
+
+    Each worker and each job keeps a few open, so a few dozen of them would stop the whole server.
+    """
+    for place, middleware in enumerate(app.user_middleware):
+        if cast(object, middleware.cls) is RequestLimitMiddleware:
+            app.user_middleware[place] = Middleware(_limit_on_http, *middleware.args, **middleware.kwargs)
+
+
+def _limit_on_http(app: ASGIApp, *args: Any, **kwargs: Any) -> ASGIApp:
+    limited = RequestLimitMiddleware(app, *args, **kwargs)
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        await (limited if scope["type"] == "http" else app)(scope, receive, send)
+
+    return choose
+
+
 def with_retries(app: ASGIApp) -> ASGIApp:
+    """Repeat a request that gets 503, for up to half a minute."""
+
     async def retrying(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not _is_repeatable(scope):
             return await app(scope, receive, send)

@@ -4,12 +4,14 @@ import json
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from websockets.sync.client import connect
 
 from tests.site import PASSWORD, Site, eventually
 from tests.support import SMALL, is_alive
@@ -146,6 +148,16 @@ def test_an_idle_poll_needs_the_password_and_keeps_its_queue_ready(site):
     (queue,) = site.post("work_queues/filter", {"work_queues": {"name": {"any_": ["node-n2"]}}}).json()
     assert queue["status"] == "READY"
     assert datetime.fromisoformat(queue["last_polled"]) > datetime.fromisoformat(due) - timedelta(seconds=45)
+
+
+def test_the_websockets_of_many_workers_do_not_stop_the_server(site):
+    url = site.variables["PREFECT_API_URL"].replace("http", "ws", 1) + "/events/in"
+    with ExitStack() as held:
+        for _ in range(110):
+            socket = held.enter_context(connect(url, subprotocols=["prefect"], proxy=None, open_timeout=60))
+            socket.send(json.dumps({"type": "auth", "token": f"me:{PASSWORD}"}))
+            assert json.loads(socket.recv(60))["type"] == "auth_success"
+        assert site.post("flows/filter").status_code == 200
 
 
 def test_submit_makes_one_run_each_time_while_others_write(site):
