@@ -84,7 +84,11 @@ def _expand(override: str, sweep: bool) -> list[str]:
     try:
         parsed = OverridesParser.create(GlobalHydra.instance().config_loader()).parse_overrides([override])[0]
     except (HydraException, RecursionError) as error:
-        raise UsageError(f"cannot read the override '{override[:200]}': {str(error).splitlines()[0]}") from error
+        # The parser's own message names only its internals.
+        raise UsageError(
+            f"cannot read the override {override[:200]!r}. Write KEY=VALUE on one line, pair its brackets and quotes, "
+            "and put a value with unusual characters in quotes."
+        ) from error
     if not parsed.is_sweep_override():
         return [override]
     if not sweep:

@@ -13,6 +13,7 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.states import Cancelled, Cancelling
 
 from trainprint.core.progress import progress_bar
+from trainprint.flows.outcomes import UNFINISHED
 
 _PAGE = 200
 _ROLL_CALL_SECONDS = 15
@@ -96,6 +97,6 @@ def _read(api: SyncPrefectClient, ids: list[UUID]) -> list[FlowRun]:
 
 def _problem(flow_run: FlowRun) -> str | None:
     state = flow_run.state
-    if state is None or state.is_completed() or state.name == "Unfinished":
+    if state is None or state.is_completed() or state.name == UNFINISHED:
         return None
     return f"Its job {(state.name or 'failed').lower()}: {(state.message or 'no reason was given').rstrip('.')[:2000]}."

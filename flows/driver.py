@@ -121,7 +121,8 @@ class Driver:
             import prefect.flow_engine  # noqa: F401
             from prefect.runtime import flow_run
 
-            from trainprint.flows.in_process import final_state, run_as_flow
+            from trainprint.flows.in_process import run_as_flow
+            from trainprint.flows.outcomes import state_of_job
         if verb == "run":
             from trainprint.verdicts import suites
 
@@ -134,7 +135,7 @@ class Driver:
 
         def state_of(outcome: Result) -> Any:
             result = JobResult([], check=outcome) if isinstance(outcome, Check) else JobResult([], run=outcome)
-            return final_state(result.exit_code, result.message)
+            return state_of_job(result)
 
         # A script's arguments may hold secrets.
         shown = {"settings": settings.model_dump(mode="json", exclude={"script"})}

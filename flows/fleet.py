@@ -22,8 +22,9 @@ from trainprint.fleet.outputs import overview
 from trainprint.flows import pools
 from trainprint.flows.dispatch import Order, Reply, dispatch
 from trainprint.flows.driver import Jobs
-from trainprint.flows.in_process import final_state, run_as_flow
+from trainprint.flows.in_process import run_as_flow
 from trainprint.flows.node import RUNS_LABEL, record_on_node
+from trainprint.flows.outcomes import state_of_verdict
 from trainprint.store.holds import Hold
 from trainprint.store.records import ID_PATTERN, Check, Run
 from trainprint.store.store import Store, run_path
@@ -76,7 +77,8 @@ def fleet_chain(store: Store, jobs: Jobs, policy: Policy, nodes: Sequence[str], 
 
 def state_of(checks: Sequence[Check]) -> State[Any]:
     told = overview(checks)
-    return final_state(told["exit_code"], f"{told['verdict']}: {told['reason']}")
+    message = f"{told['verdict']}: {told['reason']}"
+    return state_of_verdict(told["verdict"], told["exit_code"], message, is_drill=told["drill"])
 
 
 def fleet_run_name(jobs: Jobs, nodes: Sequence[str]) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from prefect import State, flow
-from prefect.states import Completed, Failed
 
 from trainprint.core.errors import TrainprintError
+from trainprint.flows.outcomes import log_error, state_of_error
 
 T = TypeVar("T")
 
@@ -25,7 +25,8 @@ def run_as_flow(
             results.append(work())
         except TrainprintError as error:
             errors.append(error)
-            return Failed(message=str(error))
+            log_error(error)
+            return state_of_error(error)
         return state_of(results[0])
 
     parameters = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in shown]
@@ -38,7 +39,3 @@ def run_as_flow(
         # This raises whatever crashed the flow.
         state.result()
     return results[0]
-
-
-def final_state(exit_code: int, message: str) -> State[Any]:
-    return Failed(message=message) if exit_code else Completed(message=message)

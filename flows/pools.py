@@ -57,12 +57,12 @@ def ensure_pool(api: SyncPrefectClient, pool: str) -> None:
 def deploy(api: SyncPrefectClient, flow: Flow[..., Any], name: str, pool: str, **details: Any) -> UUID:
     """Create the deployment, or bring it up to date."""
     ensure_pool(api, pool)
+    details.setdefault("parameter_openapi_schema", flow.parameters.model_dump_for_openapi())
     return api.create_deployment(
         api.create_flow(flow),
         name,
         work_pool_name=pool,
         entrypoint=f"{flow.fn.__module__}.{flow.fn.__name__}",
-        parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
         job_variables=_JOB,
         **details,
     )

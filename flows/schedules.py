@@ -17,13 +17,16 @@ from prefect.client.schemas.sorting import FlowRunSort
 
 from trainprint import __version__
 from trainprint.core.errors import UsageError, did_you_mean
+from trainprint.core.progress import announce
 from trainprint.fleet.options import FleetSettings, ScheduleSettings, duration
 from trainprint.flows import alerts, pools
 from trainprint.flows.forms import JobForm
 from trainprint.flows.scheduled import check_fleet, check_machine
+from trainprint.report import addresses
 
 _TAG = "trainprint-schedule"
 _TIMES_SAMPLED = 400
+_TO_THE_PAGES = f" See [the state of every node]({addresses.fleet()})."
 
 
 def timetable(schedule: ScheduleSettings) -> tuple[CronSchedule | IntervalSchedule, timedelta]:
@@ -49,23 +52,32 @@ def timetable(schedule: ScheduleSettings) -> tuple[CronSchedule | IntervalSchedu
     return cron, longest if schedule.timezone == "UTC" else longest + timedelta(hours=1)
 
 
-def apply(schedule: ScheduleSettings, job: JobForm, fleet: FleetSettings, nodes: str | None, node: str) -> str:
-    """Deploy a schedule for a fleet's `nodes` or for one `node`. Return "created", "updated" or "unchanged"."""
+def apply(
+    schedule: ScheduleSettings, job: JobForm, fleet: FleetSettings, nodes: str | None, node: str, *, turn_on: bool
+) -> str:
+    """Deploy a schedule for a fleet's `nodes` or for one `node`. Return "created", "updated" or "unchanged".
+
+    Without `turn_on`, a schedule that somebody turned off in the UI stays off.
+    """
     times, gap = timetable(schedule)
     patience = gap + duration(schedule.grace) + (2 * duration(fleet.deadline) if schedule.fleet else timedelta())
     flow = check_fleet if schedule.fleet else check_machine
     where = {"fleet": fleet.model_dump(), "nodes": nodes or ""} if schedule.fleet else {"node": node}
     parameters = {"job": job.model_dump(mode="json"), **where}
-    wanted = json.dumps([__version__, schedule.model_dump(), parameters], sort_keys=True)
+    form = job.with_choices(flow.parameters.model_dump_for_openapi())
+    wanted = json.dumps([__version__, schedule.model_dump(), parameters, form], sort_keys=True)
     version = hashlib.sha256(wanted.encode()).hexdigest()[:12]
     with pools.client() as api:
         old = _deployments(api).get(schedule.name)
+        is_paused, is_active = False, True
+        if old and not turn_on:
+            is_paused, is_active = old.paused, not old.schedules or any(each.active for each in old.schedules)
         is_same = (
             old is not None
             # Somebody may have edited it in the UI.
-            and (old.version, old.parameters, old.paused) == (version, parameters, False)
+            and (old.version, old.parameters, old.paused) == (version, parameters, is_paused)
             and [(each.active, _format_times(each.schedule)) for each in old.schedules]
-            == [(True, _format_times(times))]
+            == [(is_active, _format_times(times))]
         )
         if old and ("fleet" in old.parameters) != schedule.fleet:
             api.delete_deployment(old.id)
@@ -76,14 +88,17 @@ def apply(schedule: ScheduleSettings, job: JobForm, fleet: FleetSettings, nodes:
                 schedule.name,
                 pools.CONTROL_POOL if schedule.fleet else pools.NODE_POOL,
                 work_queue_name=None if schedule.fleet else pools.queue_of(node),
-                schedules=[DeploymentScheduleCreate(schedule=times, active=True)],
+                schedules=[DeploymentScheduleCreate(schedule=times, active=is_active)],
                 parameters=parameters,
                 version=version,
-                paused=False,
+                paused=is_paused,
+                parameter_openapi_schema=form,
                 tags=[_TAG],
-                description=(flow.description or "").partition("\n")[0],
+                description=(flow.description or "").partition("\n")[0] + _TO_THE_PAGES,
             )
         alerts.watch_for_silence(api, schedule.name, patience)
+    if is_paused or not is_active:
+        announce(f"the schedule '{schedule.name}' was turned off in the UI, and stays off until it is turned on there")
     if old is None:
         return "created"
     return "unchanged" if is_same else "updated"

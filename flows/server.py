@@ -14,6 +14,7 @@ from trainprint.core.errors import EvidenceError, UsageError
 from trainprint.core.offline import switch_off_telemetry
 
 AUTH = "PREFECT_API_AUTH_STRING"
+UI_URL = "PREFECT_UI_URL"
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _START_SECONDS = 180
 _STOP_SECONDS = 10
@@ -43,6 +44,9 @@ def prepare_prefect() -> Path:
     os.environ["PREFECT_HOME"] = str(home)
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+    # A run's log then opens on its verdict, and not on a line for each task. A task's error is logged by its flow.
+    os.environ.setdefault("PREFECT_LOGGING_LOGGERS_PREFECT_FLOW_RUNS_LEVEL", "WARNING")
+    os.environ.setdefault("PREFECT_LOGGING_LOGGERS_PREFECT_TASK_RUNS_LEVEL", "CRITICAL")
     os.environ["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "false"
     return home
 
@@ -92,6 +96,13 @@ class Server:
     def api_url(self) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://[{host}]:{self.port}/api" if ":" in host else f"http://{host}:{self.port}/api"
+
+    @property
+    def public_url(self) -> str:
+        """The address that links in logs and alerts begin with."""
+        is_on_every_address = self.host in ("0.0.0.0", "::")
+        own = f"http://{socket.gethostname()}:{self.port}" if is_on_every_address else self.api_url.removesuffix("/api")
+        return os.environ.get(UI_URL, "").rstrip("/") or own
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None

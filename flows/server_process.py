@@ -31,7 +31,7 @@ def main(descriptor: int, store: str | None = None) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    app = _with_pages(_for_many_workers(create_app()), store) if store else create_app()
+    app = _with_pages_and_forms(_for_many_workers(create_app()), store) if store else create_app()
     server = uvicorn.Server(
         uvicorn.Config(_own_origin_only(app), log_level="warning", lifespan="on", timeout_graceful_shutdown=2)
     )
@@ -44,13 +44,14 @@ def main(descriptor: int, store: str | None = None) -> None:
     os._exit(0 if server.started else 1)
 
 
-def _with_pages(app: Any, store: str) -> Any:
+def _with_pages_and_forms(app: Any, store: str) -> Any:
     from prefect.settings import PREFECT_SERVER_API_AUTH_STRING
 
+    from trainprint.flows.submissions import checking_forms
     from trainprint.store.store import Store
     from trainprint.web.app import with_pages
 
-    return with_pages(app, Store(store, updates_indexes=False), PREFECT_SERVER_API_AUTH_STRING.value())
+    return with_pages(checking_forms(app), Store(store, updates_indexes=False), PREFECT_SERVER_API_AUTH_STRING.value())
 
 
 def _for_many_workers(app: Any) -> Any:

@@ -3,7 +3,10 @@
 import json
 import os
 import subprocess
+import threading
 import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
@@ -71,8 +74,33 @@ class Site:
         own = {"id": {"any_": [created.json()["id"]]}, "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
         return eventually(lambda: self.read("flow_runs", flow_runs=own))[0]
 
+    def log(self, run):
+        own = {"flow_run_id": {"any_": [run["id"]]}}
+        return [line["message"] for line in eventually(lambda: self.read("logs", logs=own))]
+
     def alert(self, words):
         return eventually(lambda: next((alert for alert in self.alerts if words in alert["reason"]), None))
+
+
+@contextmanager
+def webhook(alerts, status=204):
+    """Yield the URL of a webhook that adds what it receives to `alerts`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            alerts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(status)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def eventually(find, seconds=400):

@@ -153,9 +153,10 @@ def test_prefect_gets_a_table_and_a_section_of_findings(flawed, monkeypatch):
     from trainprint.tasks import artifacts
 
     published = {}
-    for name in ("create_table_artifact", "create_markdown_artifact", "create_image_artifact"):
+    for name in ("create_table_artifact", "create_markdown_artifact"):
         monkeypatch.setattr(artifacts, name, lambda content, key, description: published.update({key: content}))
-    monkeypatch.setattr(artifacts, "emit_verdict", lambda facts: None)
+    for name in ("emit_verdict", "log_outcome", "served_pages"):
+        monkeypatch.setattr(artifacts, name, lambda *_: None)
     artifacts.publish_check(Store(flawed[0].store), trainprint.check("latest", store=flawed[0].store))
     assert [row["tensors"] for row in published["findings"]] == ["head.weight, head.bias"]
     assert "| not_in_optimizer | 1 |" in published["verdict"]

@@ -2,18 +2,18 @@
 
 import json
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import httpx
 import psutil
 import pytest
 from websockets.sync.client import connect
 
-from tests.site import PASSWORD, Site, eventually
+from tests.browser import chromium
+from tests.site import PASSWORD, Site, eventually, webhook
 from tests.support import SMALL, is_alive
 from trainprint.store.store import Store
 
@@ -37,26 +37,15 @@ def verdicts(document):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("site"))
-
-    class Webhook(BaseHTTPRequestHandler):
-        def do_POST(self):
-            site.alerts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as webhook:
-        threading.Thread(target=webhook.serve_forever, daemon=True).start()
+    with webhook(site.alerts) as url:
         try:
-            site.start(
-                "server", "server", "--port", "0", f"alert.webhook=http://127.0.0.1:{webhook.server_port}/{HOOK_SECRET}"
-            )
+            site.start("server", "server", "--port", "0", f"alert.webhook={url}/{HOOK_SECRET}")
             site.variables["PREFECT_API_URL"] = site.greeting("server")["api_url"]
             for node in ("n1", "n2", "n3"):
                 site.start(node, "worker", f"node={node}")
             assert [site.greeting(node)["node"] for node in ("n1", "n2", "n3")] == ["n1", "n2", "n3"]
             yield site
         finally:
-            webhook.shutdown()
             site.stop()
 
 
@@ -88,7 +77,11 @@ def test_a_planted_flip_names_one_node_which_alone_runs_again_and_the_webhook_he
     whole = runs["encoder on the fleet"]
     assert (whole["state_type"], whole["state"]["message"]) == ("FAILED", f"corrupt: {document['reason']}")
     artifacts = site.read("artifacts", flow_runs={"id": {"any_": [whole["id"]]}})
-    assert sorted(artifact["type"] for artifact in artifacts) == ["image", "image", "markdown"]
+    assert sorted(artifact["key"] for artifact in artifacts) == ["fleet-verdict", "loss", "loss"]
+    assert (whole["state_name"], runs["encoder on n1"]["state_name"]) == ("Corrupt (drill)", "Recorded")
+    page = site.alert("Drain n2")["page"]
+    assert site.log(whole) == [f"CORRUPT: {document['reason']}\nNext: Drain n2 (a drill).\nReport: {page}"]
+    assert "Drain 1 (a drill)" in httpx.get(page, auth=("me", PASSWORD), trust_env=False, timeout=120).text
 
 
 def test_a_killed_worker_and_an_unknown_node_are_inconclusive_by_the_deadline(site):
@@ -105,6 +98,9 @@ def test_a_node_that_lacks_the_store_says_so_and_makes_none(site):
     state = site.finished(site.post(f"deployments/{run['deployment_id']}/create_flow_run", order))["state"]
     assert (state["type"], "cannot reach the store" in state["message"]) == ("FAILED", True)
     assert not (site.folder / "unmounted").exists()
+    order = {"parameters": run["parameters"], "work_queue_name": "node-n2"}
+    state = site.finished(site.post(f"deployments/{run['deployment_id']}/create_flow_run", order))["state"]
+    assert "runs on 'n2', so it cannot be stored as a run of 'n1'" in state["message"]
 
 
 def test_a_fleets_schedule_fires_and_alerts(site):
@@ -118,7 +114,9 @@ def test_applying_twice_changes_nothing_and_silence_alerts(site):
     words = ("quiet", *JOB, "schedule.interval=10s", "schedule.grace=1s", "node=n3")
 
     def state():
-        return [[(each["id"], each["updated"]) for each in site.read(kind)] for kind in ("deployments", "automations")]
+        # A worker's polls update the deployment that it serves.
+        own = site.read("deployments", deployments={"name": {"any_": ["quiet"]}})
+        return [(each["id"], each["updated"]) for each in (*own, *site.read("automations"))]
 
     assert site("schedule", "apply", *words)["outcome"] == "created"
     before = state()
@@ -133,8 +131,52 @@ def test_a_machines_schedule_has_a_typed_form_and_reaches_a_verdict(site):
     (deployment,) = site.read("deployments", deployments={"name": {"any_": ["nightly"]}})
     start = f"deployments/{deployment['id']}/create_flow_run"
     assert site.post(start, {"parameters": {"job": deployment["parameters"]["job"] | {"steps": "many"}}}).is_error
-    run = site.finished(site.post(start))
+    run = site.finished(site.post(start, {"parameters": {"node": ""}}))
     assert (run["name"], run["state_type"], run["state"]["message"][:6]) == ("encoder on n1", "COMPLETED", "match:")
+    assert (run["state_name"], [line[:21] for line in site.log(run)]) == ("Match", ["MATCH: encoder on n1."])
+
+
+def test_a_mistake_in_the_form_is_refused_with_no_traceback_and_no_failed_verdict(site):
+    (deployment,) = site.read("deployments", deployments={"name": {"any_": ["nightly"]}})
+    start, job = f"deployments/{deployment['id']}/create_flow_run", deployment["parameters"]["job"]
+    typo = {"parameters": {"job": job | {"overrides": ["stpes=3"]}}}
+    assert "Did you mean 'steps'" in site.post(start, typo).json()["detail"]
+    assert site.post(start, typo, auth=None).status_code == 401
+    for fields, words in (
+        ({"store": str(site.folder / "mistyped")}, "there is no store at"),
+        ({"overrides": ["data.train=absent.tsv"]}, "absent.tsv: No such file"),
+    ):
+        run = site.finished(site.post(start, {"name": "typed by me", "parameters": {"job": job | fields}}))
+        (line,) = site.log(run)
+        assert (run["name"], run["state_name"], words in line) == ("typed by me", "Refused", True)
+    assert not (site.folder / "mistyped").exists()
+    failed = {"event": {"name": ["trainprint.verdict.failed"]}}
+    events = site.post("events/filter", {"filter": failed}).json()["events"]
+    assert events and "nightly" not in {event["payload"]["schedule"] for event in events}
+
+
+def test_prefects_ui_offers_the_workloads_and_leads_to_the_report(site):
+    (deployment,) = site.read("deployments", deployments={"name": {"any_": ["nightly"]}})
+    artifacts = {each["key"]: each["id"] for each in site.read("artifacts", sort="CREATED_DESC")[::-1]}
+    url = site.variables["PREFECT_API_URL"].removesuffix("/api")
+    with chromium() as browser:
+        page = browser.new_page(base_url=url, http_credentials={"username": "me", "password": PASSWORD})
+        page.set_default_timeout(120_000)
+        page.goto(f"/v2/deployments/deployment/{deployment['id']}/run")
+        page.locator("input[type=password]").fill(f"me:{PASSWORD}")
+        page.keyboard.press("Enter")
+        page.get_by_role("button", name="Select Workload").click()
+        page.get_by_role("option", name="gpt2-small").click()
+        page.get_by_label("Node").last.fill("n2")
+        page.get_by_role("button", name="Submit").click()
+        page.get_by_text("cannot be stored as a run of 'n2'").first.wait_for()
+        page.goto(f"/v2/artifacts/artifact/{artifacts['loss']}")
+        page.locator("svg .plot path").first.wait_for(state="attached")
+        assert "base64" not in page.inner_text("body")
+        page.goto(f"/v2/artifacts/artifact/{artifacts['verdict']}")
+        with page.expect_navigation(url="**/trainprint/**"):
+            page.get_by_role("link", name="Open the report").click()
+        assert (page.inner_text("h1"), page.inner_text(".subject")) == ("MATCH", "encoder on n1")
 
 
 def test_an_idle_poll_needs_the_password_and_keeps_its_queue_ready(site):
@@ -171,7 +213,7 @@ def test_submit_makes_one_run_each_time_while_others_write(site):
 
 
 def test_a_job_that_is_starting_outlasts_a_restart_of_the_server_or_of_its_worker(site):
-    model = next(run for run in site.read("flow_runs") if run["name"] == "encoder on n1")
+    model = next(run for run in site.read("flow_runs") if run["parameters"].get("settings", {}).get("node") == "n1")
     port = urlsplit(site.variables["PREFECT_API_URL"]).port
 
     def start_job(node):
@@ -198,6 +240,8 @@ def test_a_job_that_is_starting_outlasts_a_restart_of_the_server_or_of_its_worke
 def test_no_secret_was_kept_and_a_stop_leaves_no_process(site):
     shown = json.dumps([site.read(kind) for kind in ("flow_runs", "deployments", "logs", "artifacts", "automations")])
     assert PASSWORD not in shown and HOOK_SECRET not in shown
+    (nightly,) = site.read("deployments", deployments={"name": {"any_": ["nightly"]}})
+    assert site.post(f"deployments/{nightly['id']}/pause_deployment").is_success
     children = psutil.Process(site.processes["server"].pid).children(recursive=True)
     for name in ("n1", "n2", "server"):
         site.processes[name].terminate()
@@ -206,3 +250,14 @@ def test_no_secret_was_kept_and_a_stop_leaves_no_process(site):
     for path in site.folder.rglob("*"):
         if path.is_file() and "ui" not in path.relative_to(site.folder).parts:
             assert PASSWORD.encode() not in (content := path.read_bytes()) and HOOK_SECRET.encode() not in content, path
+
+
+def test_serving_a_schedule_that_was_turned_off_leaves_it_off_and_applying_turns_it_on(site):
+    words = ("nightly", *JOB, "node=n1", "seed=7")
+    site.start("again", "schedule", "serve", *words, "--port", "0")
+    site.variables["PREFECT_API_URL"] = site.greeting("again")["api_url"]
+    nightly = next(each for each in site("schedule", "list") if each["name"] == "nightly")
+    assert (nightly["paused"], nightly["job"]["seed"]) == (True, 7)
+    assert "stays off" in (site.folder / "again.err").read_text()
+    site("schedule", "apply", *words)
+    assert not any(each["paused"] for each in site("schedule", "list"))

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainprint.cli.jobs import add_job_arguments, add_overrides, print_settings, read_check_settings, read_jobs
 from trainprint.cli.output import Commands, add_command, add_group, emit
-from trainprint.cli.server import add_server_argument
+from trainprint.cli.server import add_server_argument, webhook_url
 from trainprint.cli.tables import cell, print_line, print_table, warn
 from trainprint.cli.verdict_view import print_facts, print_headline, print_paragraph
-from trainprint.core.errors import StoreError, UsageError
+from trainprint.core.errors import EvidenceError, StoreError, UsageError
 from trainprint.core.files import atomic_write
 from trainprint.core.text import counted, shortened
 from trainprint.core.verdict import worst
@@ -38,7 +38,7 @@ def register(commands: Commands) -> None:
     add_server_argument(run)
     run.add_argument("--nodes", help=f"{NODES_HELP} (default: all that have joined)")
     check = add_command(group, "check", _check, "Judge every recent run in the store. It needs no server.")
-    add_overrides(check, "fleet.max_age=12h check.max_slowdown=0.2")
+    add_overrides(check, "fleet.max_age=12h check.max_slowdown=0.2 alert.webhook=URL")
     check.add_argument("--nodes", help=f"those that must have reported, {NODES_HELP}")
     for parser in (run, check):
         for name, what in _FILES.items():
@@ -84,15 +84,34 @@ def _run(args: argparse.Namespace) -> int:
 
 def _check(args: argparse.Namespace) -> int:
     from trainprint.fleet.options import JOB_DEFAULTS, duration
+    from trainprint.fleet.outputs import overview
     from trainprint.store.store import Store
     from trainprint.tasks.fleet import judge_in_task, report_fleet
     from trainprint.verdicts.policy import Policy
 
+    webhook, args.overrides = webhook_url(args.overrides)
     options, nodes = _prepare(args)
     policy = Policy.of_fleet(read_check_settings(args, JOB_DEFAULTS), args.overrides)
     store = Store(args.store)
-    with _rare_collections():
-        return _show(args, report_fleet(store, judge_in_task(store, policy, duration(options.max_age), nodes)))
+    try:
+        with _rare_collections():
+            checks = report_fleet(store, judge_in_task(store, policy, duration(options.max_age), nodes))
+    except EvidenceError as error:
+        _alert(webhook, {"verdict": "inconclusive", "exit_code": error.exit_code, "reason": str(error)})
+        raise
+    try:
+        with _rare_collections():
+            return _show(args, checks)
+    finally:
+        # The drain list comes first, since a webhook can be slow. A closed pipe must not cost the alert.
+        _alert(webhook, overview(checks))
+
+
+def _alert(webhook: str | None, facts: dict[str, Any]) -> None:
+    if webhook and facts["exit_code"]:
+        from trainprint.flows.webhook import send_alert
+
+        send_alert(webhook, facts)
 
 
 @contextmanager

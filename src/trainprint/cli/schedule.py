@@ -19,7 +19,8 @@ class _Plan(NamedTuple):
     name: str
     node: str | None
     """None for a fleet."""
-    apply: Callable[[], str]
+    apply: Callable[[bool], str]
+    """It takes whether to turn the schedule on again if it is off."""
 
 
 def register(commands: Commands) -> None:
@@ -71,10 +72,10 @@ def _plan(args: argparse.Namespace) -> _Plan:
     overrides = [word for word in overrides if not word.startswith("node=")]
     job = JobForm.filled(overrides, args.script, Store(args.store).location, args.config_dir, sweep=args.multirun)
 
-    def apply() -> str:
+    def apply(turn_on: bool) -> str:
         from trainprint.flows import schedules
 
-        outcome = schedules.apply(schedule, job, fleet, nodes, node)
+        outcome = schedules.apply(schedule, job, fleet, nodes, node, turn_on=turn_on)
         set_webhook()
         return outcome
 
@@ -88,7 +89,7 @@ def _apply(args: argparse.Namespace) -> int:
     connect(args.server)
     from trainprint.flows import pools
 
-    outcome = plan.apply()
+    outcome = plan.apply(True)
     words = f"The schedule '{plan.name}' is {outcome}."
     with pools.client() as api:
         if plan.node and not pools.workers(api).get(plan.node):
@@ -101,7 +102,7 @@ def _serve(args: argparse.Namespace) -> int:
     from trainprint.core.progress import announce
 
     plan = _plan(args)
-    return serve(args, plan.node, lambda: announce(f"the schedule '{plan.name}' is {plan.apply()}"))
+    return serve(args, plan.node, lambda: announce(f"the schedule '{plan.name}' is {plan.apply(False)}"))
 
 
 def _list(args: argparse.Namespace) -> int:

@@ -34,8 +34,8 @@ def add_listening_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--database", metavar="URL", help="postgresql://USER@HOST/DATABASE (default: SQLite)")
 
 
-def read_webhook(overrides: list[str]) -> tuple[Callable[[], None], list[str]]:
-    """Return a function that sets the webhook, and the other overrides. No message may show the URL."""
+def webhook_url(overrides: list[str]) -> tuple[str | None, list[str]]:
+    """Return the webhook's URL, which no message may show, and the other overrides."""
     from trainprint.fleet.options import split_off
 
     own, others = split_off(overrides, "alert")
@@ -50,11 +50,17 @@ def read_webhook(overrides: list[str]) -> tuple[Callable[[], None], list[str]]:
         is_url = False
     if not is_url:
         raise UsageError("alert.webhook must be an http:// or https:// URL")
+    return url, others
+
+
+def read_webhook(overrides: list[str]) -> tuple[Callable[[], None], list[str]]:
+    """Return a function that sets the server's webhook, and the other overrides."""
+    url, others = webhook_url(overrides)
 
     def set_it() -> None:
         from trainprint.flows import alerts, pools
 
-        if url or own:
+        if url or others != overrides:
             with pools.client() as api:
                 alerts.set_webhook(api, url)
 
@@ -73,7 +79,9 @@ def serve(args: argparse.Namespace, node: str | None, prepare: Callable[[], None
         server.wait_until_ready()
         url = connect(server.api_url)
         from trainprint.flows import pools
+        from trainprint.tasks.pages import Pages, publish_pages
 
+        publish_pages(Pages(server.public_url, store))
         prepare()
         places = {"url": url, "api_url": server.api_url, "pages": url + addresses.fleet()}
         words = (

@@ -12,6 +12,7 @@ from trainprint.core.text import counted, printable, shortened
 from trainprint.core.verdict import Next, Verdict, worst
 from trainprint.fleet.hostlist import fold
 from trainprint.store.records import Check
+from trainprint.verdicts.advice import ADVICE
 
 _MAX_LIST_LENGTH = 200
 
@@ -70,6 +71,12 @@ def summary(checks: Sequence[Check]) -> str:
     drain = shortened(fold(to_drain(checks)), _MAX_LIST_LENGTH)
     drill = " (a drill)" if is_drill(checks) else ""
     return f"{words}. Drain {drain}{drill}." if drain else f"{words}."
+
+
+def advice_on_fleet(checks: Sequence[Check]) -> str:
+    if drain := shortened(fold(to_drain(checks)), _MAX_LIST_LENGTH):
+        return f"Drain {drain}{' (a drill)' if is_drill(checks) else ''}."
+    return ADVICE[worst(checks).next]
 
 
 def overview(checks: Sequence[Check]) -> dict[str, Any]:
