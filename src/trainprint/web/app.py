@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hmac
 import logging
+import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,7 +62,7 @@ def _pages(store: Store) -> Starlette:
     site = Site(store)
     # Threads of their own, so that a store that hangs never holds up the workers' requests.
     threads = ThreadPoolExecutor(_THREADS, "pages")
-    threads.submit(site.warm_up)
+    threading.Thread(target=site.keep_warm, daemon=True).start()
 
     def endpoint(draw: Callable[[Mapping[str, str]], str]) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:

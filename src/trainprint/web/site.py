@@ -2,8 +2,10 @@
 
 import re
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NoReturn
 
 from trainprint.core.durations import seconds_in
 from trainprint.core.errors import StoreError, UsageError
@@ -13,7 +15,7 @@ from trainprint.fleet.health import Health, health_of
 from trainprint.report import charts, pages
 from trainprint.report.history import verdicts_on_run
 from trainprint.report.node_page import node_page
-from trainprint.store.fleets import fleet_path, read_fleet
+from trainprint.store.fleets import fleet_path, fleet_rows, read_fleet
 from trainprint.store.records import ID_PATTERN
 from trainprint.store.store import Store, run_path
 from trainprint.verdicts.saved_states import PresentStates, present_state
@@ -21,6 +23,12 @@ from trainprint.verdicts.state import NodeState
 from trainprint.web.baselines_page import baselines_page
 from trainprint.web.fleet_page import DEFAULT_MAX_AGE, FleetPage
 
+WARM_UP_SECONDS = 60
+# Decoding the evidence of every row would take longer than all the rest of a fleet check's page.
+_FIELDS_OF_A_FLEET_CHECK = [
+    *("check", "checked", "verdict", "next", "exit_code", "reason", "name", "node", "run"),
+    *("device", "changes", "metrics", "drill", "diff", "findings"),
+]
 Asked = Mapping[str, str]
 """The parameters in an address's path and query."""
 
@@ -33,12 +41,14 @@ class Site:
         self._states, self._reading_states = PresentStates(store), threading.Lock()
         self._fleet = FleetPage(store)
 
-    def warm_up(self) -> None:
-        """Do what makes the first page slow, before anybody waits for it."""
-        with suppress(StoreError):
-            if self._present_states([]):
-                self.fleet({})
-                charts.load()
+    def keep_warm(self) -> NoReturn:
+        """Read each night's news before anybody waits for it. Every page still looks at the store for itself."""
+        while True:
+            with suppress(StoreError):
+                if self._present_states([]):
+                    self.fleet({})
+                    charts.load()
+            time.sleep(WARM_UP_SECONDS)
 
     def fleet(self, asked: Asked) -> str:
         problems: list[StoreError] = []
@@ -72,7 +82,7 @@ class Site:
         elif "node" in asked:
             checks = [row for row in read_fleet(store, check_id, node=asked["node"]) if row.run == asked.get("run")]
         else:
-            return pages.fleet_page(read_fleet(store, check_id), served=True)
+            return pages.fleet_page(fleet_rows(store, check_id, None, _FIELDS_OF_A_FLEET_CHECK), served=True)
         if not checks:
             raise self._missing("verdict", check_id)
         return pages.check_page(store, worst(checks), now=self._health(checks[0].node), served=True)
