@@ -1,6 +1,7 @@
 """How long the commands that list or prune take on a store with a long history.
 
-The runs are copies of one real run, from 1,000 nodes. `RUNS=30000` chooses the sizes.
+The runs are copies of one real run, from 1,000 nodes. Beyond the first size they lack the columns that have
+defaults, which makes them quicker to write and to index. `RUNS=30000` chooses the sizes.
 """
 
 import json
@@ -26,8 +27,9 @@ from trainprint.store.records import Check, Run, id_floor, new_id, time_of
 from trainprint.store.store import Store, run_path
 
 SIZES = [int(size) for size in os.environ.get("RUNS", "30000 300000").split()]
-OLD_CHECKS, PLATFORMS = (1_000, 10_000), (30, 300, 1_000)
+OLD_CHECKS, PLATFORMS = (1_000, 10_000), (30, 300)
 NODES, ROUNDS = 1000, int(os.environ.get("ROUNDS", 3))
+SLIM_COLUMNS = ["run", "name", "node", "started", "status", "fingerprint", "workload", "platform", "ranks"]
 COMMANDS = {
     "runs": (0, "runs"),
     "runs --json": (0, "runs", "--json"),
@@ -42,8 +44,9 @@ def ids_over_a_year(count: int) -> list[str]:
     return [f"{id_floor(end - timedelta(days=365 * left / count))}{left:08x}" for left in range(count, 0, -1)]
 
 
-def add_runs(store: Store, model: Run, ids: list[str], nodes: int) -> None:
+def add_runs(store: Store, model: Run, ids: list[str], nodes: int, *, is_slim: bool = False) -> None:
     table = Run.to_table([model])
+    table = table.select(SLIM_COLUMNS) if is_slim else table
     for number, run_id in enumerate(ids):
         for name, value in {"run": run_id, "node": f"gpu{number % nodes}"}.items():
             table = table.set_column(table.column_names.index(name), name, pa.array([value]))
@@ -72,7 +75,7 @@ def report(title: str, store: Store, code: int, *words: str) -> None:
 def many_runs(store: Store, model: Run) -> None:
     ids, stored = ids_over_a_year(max(SIZES)), 0
     for size in sorted(SIZES):
-        add_runs(store, model, ids[stored:size], NODES)
+        add_runs(store, model, ids[stored:size], NODES, is_slim=stored > 0)
         shutil.rmtree(store.full_path("index"), ignore_errors=True)
         seconds, cpu, printed = timed(store, 0, "runs", "--json")
         assert len(json.loads(printed)) == size + 1

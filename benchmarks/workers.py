@@ -26,13 +26,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from benchmarks.commands import COMMAND
 
 WORKERS = int(os.environ.get("WORKERS", 1000))
 SECONDS = float(os.environ.get("SECONDS_IDLE", 60))
 AUTH = "bench:password"
-POLL_SECONDS, HEARTBEAT_SECONDS = 3, 30
+POLL_SECONDS, HEARTBEAT_SECONDS, AT_ONCE = 3, 30, 4
 
 
 @contextmanager
@@ -84,7 +86,6 @@ class Fleet:
         """The seconds that each took."""
         self.given_a_job: set[str] = set()
         self.connections = AsyncExitStack()
-        self._polling: set[str] = set()
 
     async def join(self, client: Any, tasks: Any, node: str) -> None:
         from prefect.events.clients import PrefectEventsClient
@@ -106,14 +107,10 @@ class Fleet:
             work_pool_is_available=lambda: True,
             logger=logging.getLogger(node),
         )
-        await client.create_work_queue(pools.queue_of(node), work_pool_name=pools.NODE_POOL)
         await channel.sync(tasks)
-        assert channel.state.healthy
+        while not channel.state.healthy:
+            await asyncio.sleep(0.1)
         await self.connections.enter_async_context(PrefectEventsClient(self.api_url))
-
-    async def has_polled(self, node: str) -> None:
-        while node not in self._polling:
-            await asyncio.sleep(0.005)
 
     async def poll(self, client: Any, node: str) -> None:
         from prefect.states import Completed
@@ -143,7 +140,6 @@ class Fleet:
                 await asyncio.sleep(0.1)
                 continue
             assert answer.startswith("http/1.1 200"), (answer, jobs)
-            self._polling.add(node)
             self.polls.append(time.monotonic() - started)
             for job in jobs:
                 await client.set_flow_run_state(job["flow_run"]["id"], Completed())
@@ -194,7 +190,19 @@ def cost_of_a_job(api_url: str, trainprint: psutil.Process) -> float:
     return (three - one) / 2
 
 
-async def measure(api_url: str, trainprint: psutil.Process, database: psutil.Process | None) -> None:
+async def add_queues(database_url: str, names: list[str], pool: str) -> None:
+    """Add the queues of workers that have joined before. Through the API, that would take most of the time."""
+    insert = text(
+        "INSERT INTO work_queue (name, priority, status, work_pool_id) "
+        "SELECT :name, :priority, 'READY', id FROM work_pool WHERE name = :pool"
+    )
+    rows = [{"name": name, "priority": place + 2, "pool": pool} for place, name in enumerate(names)]
+    async with (engine := create_async_engine(database_url)).begin() as connection:
+        await connection.execute(insert, rows)
+    await engine.dispose()
+
+
+async def measure(api_url: str, database_url: str, trainprint: psutil.Process, database: psutil.Process | None) -> None:
     import anyio
     from prefect.client.orchestration import get_client
 
@@ -225,13 +233,13 @@ async def measure(api_url: str, trainprint: psutil.Process, database: psutil.Pro
             print(f"  a real job costs the server {cost:.1f} s of CPU")
         async with get_client() as client, fleet.connections, anyio.create_task_group() as tasks:
             started = time.monotonic()
+            await add_queues(database_url, [pools.queue_of(node) for node in nodes], pools.NODE_POOL)
+            for start in range(0, WORKERS, AT_ONCE):
+                await asyncio.gather(*(fleet.join(client, tasks, node) for node in nodes[start : start + AT_ONCE]))
+            print(f"  they connected in {time.monotonic() - started:.0f} s, {AT_ONCE} at a time")
             for node in nodes:
-                await fleet.join(client, tasks, node)
-            print(f"  they joined in {time.monotonic() - started:.0f} s, one after another")
-            for node in nodes:
-                # Prefect itself answers each queue's first poll.
                 tasks.start_soon(fleet.poll, client, node)
-                await fleet.has_polled(node)
+                await asyncio.sleep(POLL_SECONDS / WORKERS)
             await asyncio.sleep(SECONDS / 3)
             await idle(f"{WORKERS:,} idle workers", SECONDS)
             rate, wait = len(fleet.polls) / SECONDS, statistics.median(fleet.polls)
@@ -267,7 +275,8 @@ def main() -> None:
                 server(folder, url) as (api_url, process),
                 temporary_settings({PREFECT_API_URL: api_url}),
             ):
-                asyncio.run(measure(api_url, process, database))
+                direct = url.replace(":", "+asyncpg:", 1) if url else f"sqlite+aiosqlite:///{folder}/prefect.db"
+                asyncio.run(measure(api_url, direct, process, database))
 
 
 if __name__ == "__main__":

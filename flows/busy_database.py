@@ -7,7 +7,7 @@ client asks again, but its UI does not, so Submit would make no run.
 import asyncio
 import random
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, cast
 
 from prefect.server.api.server import RequestLimitMiddleware
@@ -42,18 +42,21 @@ def _limit_on_http(app: ASGIApp, *args: Any, **kwargs: Any) -> ASGIApp:
 
 def with_retries(app: ASGIApp) -> ASGIApp:
     """Repeat a request that gets 503, for up to half a minute."""
+    # Repeats take turns, or a crowd of them would keep failing one another.
+    turn = asyncio.Lock()
 
     async def retrying(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not _is_repeatable(scope):
             return await app(scope, receive, send)
         with suppress(ClientDisconnect):
             body = await Request(scope, receive).body()
-            deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
+            deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.0
             while time.monotonic() < deadline:
-                if await _unless_refused(app, dict(scope), replaying(body, receive), send):
-                    return None
+                async with turn if pause else nullcontext():
+                    if await _unless_refused(app, dict(scope), replaying(body, receive), send):
+                        return None
+                pause = min(2 * pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
                 await asyncio.sleep(random.uniform(0, pause))
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             await app(scope, replaying(body, receive), send)
         return None
 

@@ -98,9 +98,12 @@ def work(node: str | None, started: Callable[[], None], has_ended: Callable[[], 
 
 
 def _ensure_queue(api: SyncPrefectClient, node: str) -> None:
-    """A worker whose queue is missing at its start falls back on heartbeats that cost the server three times more."""
-    with suppress(ObjectAlreadyExists):
-        api.create_work_queue(queue_of(node), work_pool_name=NODE_POOL)
+    """A worker whose queue is missing at its start falls back on heartbeats that cost the server far more."""
+    try:
+        api.read_work_queue_by_name(queue_of(node), NODE_POOL)
+    except ObjectNotFound:
+        with suppress(ObjectAlreadyExists):
+            api.create_work_queue(queue_of(node), work_pool_name=NODE_POOL)
 
 
 def _close_abandoned_runs(api: SyncPrefectClient, node: str | None) -> None:

@@ -58,13 +58,14 @@ def _for_many_workers(app: Any) -> Any:
     from prefect.settings import PREFECT_SERVER_API_AUTH_STRING
 
     from trainprint.flows.busy_database import exempt_websockets, with_retries
+    from trainprint.flows.heartbeats import Heartbeats
     from trainprint.flows.idle_polls import IdlePolls
 
     # Each worker keeps a few sockets open, and a process often starts with room for only 1,024.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     exempt_websockets(app)
-    return IdlePolls(with_retries(app), PREFECT_SERVER_API_AUTH_STRING.value())
+    return IdlePolls(Heartbeats(with_retries(app)), PREFECT_SERVER_API_AUTH_STRING.value())
 
 
 def _own_origin_only(app: Any) -> Any:

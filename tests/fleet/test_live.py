@@ -192,6 +192,15 @@ def test_an_idle_poll_needs_the_password_and_keeps_its_queue_ready(site):
     assert datetime.fromisoformat(queue["last_polled"]) > datetime.fromisoformat(due) - timedelta(seconds=45)
 
 
+def test_idle_workers_go_on_beating_and_a_killed_one_does_not(site):
+    def have_beaten_since_n3():
+        workers = site.post("work_pools/trainprint-nodes/workers/filter").json()
+        beats = {worker["name"]: datetime.fromisoformat(worker["last_heartbeat_time"]) for worker in workers}
+        return min(beats["n1"], beats["n2"]) > beats["n3"] + timedelta(seconds=20)
+
+    assert eventually(have_beaten_since_n3, 100)
+
+
 def test_the_websockets_of_many_workers_do_not_stop_the_server(site):
     url = site.variables["PREFECT_API_URL"].replace("http", "ws", 1) + "/events/in"
     with ExitStack() as held:
