@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from trainprint.comparison.evaluations import without_lone_evaluations
 from trainprint.comparison.renaming import Renaming
 from trainprint.comparison.trace import Trace
-from trainprint.core.plan import COMPILED_NOTE
+from trainprint.core.plan import UNSEEN_ACTIVATION_NOTES
 from trainprint.store.traces import TRACE_SCHEMA
 
 _NO_ROWS = TRACE_SCHEMA.empty_table()
@@ -81,7 +81,7 @@ def step_pairs(expected: Trace, actual: Trace, rank: int) -> Iterator[StepPair]:
     end = last + 1 if has_partial_step else last
     common_kinds = pa.array(sorted(one.workload.kinds & other.workload.kinds), pa.string())
     renaming = _renaming(expected, actual, rank)
-    is_compiled = any(COMPILED_NOTE in run.notes for run in (one, other))
+    is_compiled = not UNSEEN_ACTIVATION_NOTES.isdisjoint((*one.notes, *other.notes))
     for step, left, right in merge_steps(expected.steps(rank), actual.steps(rank)):
         if step > end:
             return

@@ -14,7 +14,7 @@ from trainprint.comparison.batches import how_batches_differ
 from trainprint.comparison.step_settings import setting_that_explains
 from trainprint.comparison.trace import Trace
 from trainprint.core.places import MIN_ELEMENTS_FOR_A_FLIP, Divergence, Flip
-from trainprint.core.plan import COMPILED_NOTE
+from trainprint.core.plan import UNSEEN_ACTIVATION_NOTES
 from trainprint.digests.value import Digest, Location, locate
 from trainprint.store.records import Run
 
@@ -129,7 +129,7 @@ def _cause_in_arithmetic(divergence: Divergence, pair: StepPair, expected: Run, 
         return "unrecorded", f"'{name}' differs, and the inputs that may explain it were not recorded"
     if kind == "gradient" and "local_gradient" in pair.labels("kind"):
         return "computation", "local gradients agree and reduced ones differ: look at the collective and its links"
-    is_compiled = COMPILED_NOTE in (*expected.notes, *actual.notes)
+    is_compiled = not UNSEEN_ACTIVATION_NOTES.isdisjoint((*expected.notes, *actual.notes))
     if is_compiled or workload.every > 1 or not workload.kinds >= {"input", "activation", "gradient", "weight"}:
         return "computation", f"'{name}' is the first recorded tensor that differs; the cause may lie in what was not"
     return "computation", _COMPUTED[kind].format(name=name)

@@ -15,6 +15,8 @@ KINDS = ("input", "activation", "loss", "local_gradient", "gradient", "weight", 
 JOB_VARIABLE = "TRAINPRINT_JOB"
 # Stored runs hold these words, which tell the comparison that some of their activations could not be recorded.
 COMPILED_NOTE = "Left out: the inputs and activations inside torch.compile, where watching would change the graph."
+GRAPH_NOTE = "Left out: the activations inside CUDA graphs, whose replays call no module."
+UNSEEN_ACTIVATION_NOTES = frozenset({COMPILED_NOTE, GRAPH_NOTE})
 # These move the bits. All are recorded, unset too: a field that a run lacks would count as no change.
 NUMERIC_VARIABLES = (
     "ATEN_CPU_CAPABILITY",

@@ -1,7 +1,7 @@
 """Turns any kind of tensor into the contiguous bytes to digest, without the training noticing."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -18,17 +18,29 @@ class UnreadableTensorError(UsageError):
     """The tensor has no bytes to read."""
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hides operators from modes, transforms, autocast and autograd. Selective checkpointing counts those it sees."""
-    with (
-        torch._C.DisableTorchFunction(),
-        _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
+class unobserved:
+    """Hides operators from modes, transforms, autocast and autograd. Selective checkpointing counts those it sees.
+
+    It is a class since it is entered often, and a generator with a `with` inside takes three times as long.
+    """
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = [
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableFuncTorch(),
+            torch._C._DisableAutocast(),
+        ]
+        if torch._C._len_torch_dispatch_stack():
+            self._guards.append(_disable_current_modes())
+        for guard in self._guards:
+            guard.__enter__()
+        self._was_grad_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        torch._C._set_grad_enabled(self._was_grad_enabled)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def dtype_and_shape(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:

@@ -2,8 +2,9 @@
 
 import torch
 
+from trainprint.digests.layouts import PLAIN_TYPES
 from trainprint.digests.logical_bytes import UnreadableTensorError, dtype_and_shape, unobserved
-from trainprint.digests.queue import PLAIN_TYPES, DigestQueue
+from trainprint.digests.queue import DigestQueue
 from trainprint.digests.value import Digest
 
 __all__ = ["UnreadableTensorError", "describe", "digest"]

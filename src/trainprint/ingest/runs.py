@@ -214,6 +214,8 @@ def _metrics(draft: Run, summaries: list[Summary], losses: list[float | None], t
     else:
         metrics = {"train_loss": next((loss for loss in reversed(losses) if loss is not None), None)}
     metrics |= summarize_times(timed, "step_time")
+    if lead.platform.get("device_type", "cpu") != "cpu":
+        metrics |= summarize_times(timed, "device_time")
     if draft.workload.get("action") == "infer":
         metrics |= summarize_times(timed, "latency")
     batch_size, mean = draft.workload.get("batch_size"), metrics["step_time_mean_ms"]

@@ -17,8 +17,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from trainprint.core.plan import GRAPH_NOTE
 from trainprint.digests.logical_bytes import unobserved
 from trainprint.recorder import torch_internals
+from trainprint.recorder.graphs import Capture, graph_classes
 from trainprint.recorder.local_gradients import LocalGradients
 from trainprint.recorder.names import Model, unwrap
 from trainprint.recorder.nesting import tensors_in
@@ -54,6 +56,8 @@ class Hooks:
         self._optimizer_steps = 0
         self._unscaled: list[torch.Tensor] = []
         self._local_gradients = LocalGradients(recorder)
+        self._capture: Capture | None = None
+        self._captures: weakref.WeakKeyDictionary[Any, Capture] = weakref.WeakKeyDictionary()
         self._undo = ExitStack()
         self._undo.callback(self._local_gradients.remove)
 
@@ -68,6 +72,10 @@ class Hooks:
         self._wrap(torch.amp.GradScaler, "scale", self._scale)
         self._wrap(torch.amp.GradScaler, "step", self._scaler_step)
         self._wrap(torch_internals.LoaderIterator, "__next__", self._next_batch)
+        for graph in graph_classes():
+            self._wrap(graph, "capture_begin", self._capture_begin)
+            self._wrap(graph, "capture_end", self._capture_end)
+            self._wrap(graph, "replay", self._replay)
         self._undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
         self._undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
         for setter in ("use_deterministic_algorithms", "set_deterministic_debug_mode"):
@@ -77,7 +85,7 @@ class Hooks:
         _INSTALLED.add(self)
 
     def remove(self) -> None:
-        self.active = False
+        self.active, self._capture = False, None
         self._undo.close()
 
     def after_fork(self) -> None:
@@ -118,7 +126,11 @@ class Hooks:
         modes, is_grad_enabled = recorder.watches.modes.called, torch.is_grad_enabled
 
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or compiler_callback() or graph_task_id() != -1 or inside_functorch() or not self.active:
+            if is_compiling() or compiler_callback() or graph_task_id() != -1 or inside_functorch():
+                return original(module, *args, **kwargs)
+            if not self.active:
+                if self._capture and (known := by_module.get(id(module))) and known[1].root() is module:
+                    self._capture.see_model_call(known[0], args, kwargs)
                 return original(module, *args, **kwargs)
             if (self._thread != this_thread() and self._thread is not None) or is_jit_tracing():
                 return original(module, *args, **kwargs)
@@ -189,20 +201,60 @@ class Hooks:
         """Record the losses and labels, and say whether this backward pass is watched."""
         if self._after_step:
             self.notice_training_in_fork()
+        if self._capture and graph_task_id() == -1:
+            self._capture.see_backward(self._take_losses(tensors))
         if not self.active or graph_task_id() != -1 or inside_functorch() or self._in_data_worker():
             return False
         if not self._in_closure:
             # These are left over from a step that raised, if the script caught that and went on.
             self._stepping.clear()
-        losses, self._unscaled = self._unscaled or [tensor for _, tensor in tensors_in(tensors)], []
+        losses = self._take_losses(tensors)
         self._backward_begins(losses)
         self._recorder.before_backward(losses, record_losses=self._after_step is not None)
         return True
+
+    def _take_losses(self, tensors: Any) -> list[torch.Tensor]:
+        losses, self._unscaled = self._unscaled or [tensor for _, tensor in tensors_in(tensors)], []
+        return losses
 
     @never_compiled(callees=True)
     def _after_backward(self) -> None:
         self._recorder.after_backward()
         self._backward_ends()
+
+    def _capture_begin(self, original: Any) -> Any:
+        def capture_begin(graph: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(graph, *args, **kwargs)
+            if self.active:
+                self._recorder.note(GRAPH_NOTE)
+                self._capture = self._captures[graph] = Capture()
+                self.active, self._recorder.is_capturing = False, True
+
+        return capture_begin
+
+    def _capture_end(self, original: Any) -> Any:
+        def capture_end(graph: Any, /, *args: Any, **kwargs: Any) -> None:
+            if self._capture and self._capture is self._captures.get(graph):
+                self._capture, self.active, self._recorder.is_capturing = None, True, False
+            original(graph, *args, **kwargs)
+
+        return capture_end
+
+    def _replay(self, original: Any) -> Any:
+        def replay(graph: Any, /) -> None:
+            original(graph)
+            if self.active and (capture := self._captures.get(graph)):
+                self._after_replay(capture)
+
+        return replay
+
+    @never_compiled(callees=True)
+    def _after_replay(self, capture: Capture) -> None:
+        if capture.losses:
+            self._recorder.after_replay(capture.inputs, capture.losses, record_losses=self._after_step is not None)
+        for optimizer in capture.optimizers:
+            self._optimizer_begins(optimizer, None)
+            self._optimizer_ends(optimizer)
 
     def _next_batch(self, original: Any) -> Any:
         def __next__(iterator: Any) -> Any:
@@ -228,7 +280,7 @@ class Hooks:
 
     def _scale(self, original: Any) -> Any:
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-            if not torch.compiler.is_compiling() and self.active:
+            if not torch.compiler.is_compiling() and (self.active or self._capture):
                 self._unscaled = [tensor for _, tensor in tensors_in(outputs)]
             return original(scaler, outputs)
 
@@ -279,6 +331,8 @@ class Hooks:
             return None
         if not self.active:
             self.notice_training_in_fork()
+            if self._capture:
+                self._capture.optimizers[optimizer] = None
             return None
         self._stepping.append(optimizer)
         # super().step() and optimizers that wrap others fire the hooks again.

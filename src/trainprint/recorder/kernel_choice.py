@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trainprint.core.plan import NUMERIC_VARIABLES
-from trainprint.digests.queue import PLAIN_TYPES
+from trainprint.digests.layouts import PLAIN_TYPES
 
 _VECTOR_BYTES = 64
 

@@ -56,5 +56,5 @@ class LocalGradients:
 
     @torch_internals.never_compiled(callees=True)
     def _accumulated(self, name: str, parameter: torch.Tensor) -> None:
-        if parameter.grad is not None:
+        if parameter.grad is not None and not self._recorder.is_capturing:
             self._recorder.add("local_gradient", name, parameter.grad)

@@ -1,32 +1,42 @@
 """Turns the losses of one step into the single number that the step reports."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from trainprint.digests.logical_bytes import unobserved
+from trainprint.digests.results import HostCopy
 from trainprint.recorder import torch_internals
 
 
 class StepLosses:
     def __init__(self) -> None:
-        self.values: list[float | torch.Tensor] = []
+        self.values: list[float | HostCopy] = []
 
     def add(self, loss: torch.Tensor) -> None:
         if loss.numel() == 1:
             with unobserved():
                 shard = torch_internals.local_shard(loss).real
-                # Reading an accelerator's loss would wait for it, so that is put off to the step's end.
-                self.values.append(float(shard) if shard.is_cpu else shard.detach().clone())
+                self.values.append(float(shard) if shard.is_cpu else HostCopy(shard))
 
-    def take(self, *, is_named: bool) -> float | None:
+    def take(self, *, is_named: bool) -> Callable[[], float | None]:
         """Add up the losses of several backward passes, as autograd does. Average those that the caller names."""
-        values, self.values = list(map(float, self.values)), []
-        if not values:
-            return None
-        return sum(values) / len(values) if is_named else sum(values)
+        values, self.values = self.values, []
+
+        def read() -> float | None:
+            if not values:
+                return None
+            total = sum(each if isinstance(each, float) else _read(each) for each in values)
+            return total / len(values) if is_named else total
+
+        return read
+
+
+def _read(loss: HostCopy) -> float:
+    with unobserved():
+        return float(loss.wait())
 
 
 def as_tensors(loss: Any) -> Any:

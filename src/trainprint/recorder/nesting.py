@@ -1,7 +1,7 @@
 """The tensors inside whatever a model takes or returns."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,13 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str
     elif depth < _MAX_DEPTH:
         for key, item in _items(value):
             yield from tensors_in(item, f"{path}[{key}]", depth + 1)
+
+
+def named_arguments(model: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors that a model is called with, under the names that the trace gives them."""
+    for key, value in (*enumerate(args), *kwargs.items()):
+        for path, tensor in tensors_in(value):
+            yield f"{model}:{key}{path}" if model else f"{key}{path}", tensor
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:

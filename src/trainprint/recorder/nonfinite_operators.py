@@ -49,7 +49,7 @@ class NonfiniteTracer(StepTracer):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, roles = kwargs or {}, roles_of(func)
-        if self._pid != os.getpid():
+        if self._pid != os.getpid() or self._recorder.is_capturing:
             return func(*args, **kwargs)
         phase = self._phase()
         module, source = self._place(phase)

@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainprint.digests.queue import PLAIN_TYPES, DigestQueue
+from trainprint.digests.layouts import PLAIN_TYPES
+from trainprint.digests.queue import DigestQueue
 from trainprint.digests.tensors import UnreadableTensorError, describe
 from trainprint.digests.value import DIGEST_BYTES
 from trainprint.recorder import torch_internals
@@ -93,6 +94,8 @@ class OperatorTracer(StepTracer):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._recorder.is_capturing:
+            return func(*args, **kwargs)
         roles = roles_of(func)
         if roles.skipped or self._pid != os.getpid():
             result = func(*args, **kwargs)

@@ -1,8 +1,8 @@
 """Records a training step by step. hooks.py tells it what the training does."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from time import perf_counter_ns
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,17 +11,19 @@ from torch.optim import Optimizer
 
 from trainprint.core.places import WHOLE_MODEL
 from trainprint.core.plan import COMPILED_NOTE, Plan
+from trainprint.digests.kernel_choice import PROBLEMS, Failure
 from trainprint.digests.value import DIGEST_BYTES
 from trainprint.metrics.meters import peak_device_memory, peak_host_memory
 from trainprint.recorder import torch_internals
-from trainprint.recorder.blocks import Block, Keys
+from trainprint.recorder.blocks import Block, Keys, Line
+from trainprint.recorder.clocks import DeviceClock, HostClock
 from trainprint.recorder.faults import FaultPlanter
 from trainprint.recorder.final_state import final_state
 from trainprint.recorder.flags import FlagWatch
 from trainprint.recorder.generators import generator_digests
 from trainprint.recorder.losses import StepLosses, as_tensors
 from trainprint.recorder.names import Model, Models, Named
-from trainprint.recorder.nesting import tensors_in
+from trainprint.recorder.nesting import named_arguments, tensors_in
 from trainprint.recorder.observers import Observer, StepListener
 from trainprint.recorder.platform import PlatformReader, describe_device
 from trainprint.recorder.sink import Sink, Summary
@@ -45,8 +47,9 @@ class Recorder:
         self.watches = Watches(self.summary.facts, plan, has_users_loop=platform.has_users_loop)
         self.listener: StepListener | None = None
         self.observer: Observer | None = None
-        self.spent_ns = 0
-        """On fingerprinting, since the last step ended."""
+        self.clock = HostClock()
+        self.is_capturing = False
+        """A CUDA graph is being captured, so nothing may be read."""
         self.started = False
         self.closed = False
         self._sink, self._platform = sink, platform
@@ -58,7 +61,9 @@ class Recorder:
         self._losses = StepLosses()
         self._held: list[Block] = []
         self._loss_row: int | None = None
-        self._timed_steps, self._spent_total_ns = 0, 0
+        self._timed_steps = 0
+        self._unwritten: deque[Callable[[], Line]] = deque()
+        """The blocks whose results may still be on the device, oldest first."""
         self._device = torch.device("cpu")
         self._initial: Block | None = self._open(plan.first_step - 1, always=True)
         self._step = self._open(plan.first_step)
@@ -84,22 +89,20 @@ class Recorder:
         summary.device = describe_device(self._device).to_json()
         self._initial_generators = generator_digests(self._device)
         self._describe()
-        if self.listener:
-            self.listener.step_begins(self._step.step)
-        self._clock = perf_counter_ns()
+        self.clock = HostClock() if self._device.type in ("cpu", "meta") else DeviceClock(self._device)
+        self._begin_step()
 
     def note(self, text: str) -> None:
         if text not in self.summary.notes:
             self.summary.notes.append(text)
 
     def add(self, kind: str, name: str, tensor: torch.Tensor) -> None:
-        began = perf_counter_ns()
-        if self._fault:
-            self._fault.offer(self.block.step, kind, [(name, tensor)])
-        self.block.add(kind, name, tensor)
-        if kind == "input" and self.block is self._step:
-            self.watches.see_input(name, tensor)
-        self.spent_ns += perf_counter_ns() - began
+        with self.clock:
+            if self._fault:
+                self._fault.offer(self.block.step, kind, [(name, tensor)])
+            self.block.add(kind, name, tensor)
+            if kind == "input" and self.block is self._step:
+                self.watches.see_input(name, tensor)
 
     def use_model(self, model: Model) -> None:
         """Include a model in this step. Its first use records its initial weights."""
@@ -110,12 +113,11 @@ class Recorder:
         parameters = model.parameters()
         if not self.started:
             self.start(tensor for _, tensor in parameters)
-        began = perf_counter_ns()
-        if self.observer:
-            self.observer.model_begins(model)
-        self._add_many(self._initial or self._step, "weight", parameters)
-        self._add_many(self._initial or self._step, "buffer", model.buffers())
-        self.spent_ns += perf_counter_ns() - began
+        with self.clock:
+            if self.observer:
+                self.observer.model_begins(model)
+            self._add_many(self._initial or self._step, "weight", parameters)
+            self._add_many(self._initial or self._step, "buffer", model.buffers())
 
     def enter_model(
         self, model: Model, name: str, evaluating: bool, args: Sequence[Any], kwargs: dict[str, Any]
@@ -133,11 +135,9 @@ class Recorder:
             self._loss_row = None
         if self.watches.renewal.is_watching and not evaluating:
             self.watches.renewal.see_inputs([*args, *kwargs.values()])
-        for key, value in (*enumerate(args), *kwargs.items()):
-            for path, tensor in tensors_in(value):
-                # What autograd has seen was computed here, so a difference in it is no difference in the data.
-                kind = "input" if tensor.grad_fn is None else "activation"
-                self.add(kind, f"{name}:{key}{path}" if name else f"{key}{path}", tensor)
+        for argument, tensor in named_arguments(name, args, kwargs):
+            # What autograd has seen was computed here, so a difference in it is no difference in the data.
+            self.add("input" if tensor.grad_fn is None else "activation", argument, tensor)
 
     def add_output(self, name: str, output: Any) -> None:
         name = name or WHOLE_MODEL
@@ -149,9 +149,8 @@ class Recorder:
 
     def observe(self, call: Callable[..., None], *args: Any) -> None:
         """Call a method of the observer or of a watch, and keep its time out of the step's."""
-        began = perf_counter_ns()
-        call(*args)
-        self.spent_ns += perf_counter_ns() - began
+        with self.clock:
+            call(*args)
 
     def before_backward(self, losses: list[torch.Tensor], *, record_losses: bool) -> None:
         if not self.started:
@@ -170,42 +169,47 @@ class Recorder:
 
     def after_backward(self) -> None:
         self.observe(self.watches.backward_ends, self.step, self._in_play)
+        # A crash in the rest of this step then loses none of the last one.
+        if self._unwritten and self.clock.has_device_caught_up():
+            self.observe(self._flush)
+
+    def after_replay(self, inputs: Named, losses: list[torch.Tensor], *, record_losses: bool) -> None:
+        """Record what a graph that holds a backward pass has read and computed."""
+        if not self.started:
+            self.start(losses)
+        self._end_evaluation()
+        for name, tensor in inputs:
+            self.add("input", name, tensor)
+        self._loss_row = len(self.block.ids)
+        if record_losses:
+            self._add_losses([("loss", loss) for loss in losses])
 
     def after_update(self, optimizer: Optimizer, *, is_skipped: bool = False) -> None:
         self.observe(self.watches.optimizer_ends, self.step, optimizer, self._in_play, is_skipped)
 
     def add_gradients(self, optimizer: Optimizer) -> None:
-        began = perf_counter_ns()
-        self._end_evaluation()
-        models, named = self._state.parameters_of(optimizer)
+        with self.clock:
+            models, named = self._state.parameters_of(optimizer)
         if not self.started:
             self.start(tensor for _, tensor in named)
-        spent = self.spent_ns
-        for model in models:
-            model.trained = True
-            self.use_model(model)
-        if self._initial:
-            self._add_many(self._initial, "weight", self._state.loose_parameters([optimizer]))
-            self._add_many(self._initial, "optimizer", self._state.optimizer_state([optimizer]))
-        self._add_many(self._step, "gradient", _gradients(named))
-        self.watches.see_gradients(self.step, optimizer, named)
-        if self.observer:
-            self.observer.see_gradients(optimizer, named)
-        self.spent_ns = spent + perf_counter_ns() - began
+        with self.clock:
+            self._end_evaluation()
+            for model in models:
+                model.trained = True
+                self.use_model(model)
+            if self._initial:
+                self._add_many(self._initial, "weight", self._state.loose_parameters([optimizer]))
+                self._add_many(self._initial, "optimizer", self._state.optimizer_state([optimizer]))
+            self._add_gradients(self._step, optimizer, named)
 
     def hold_gradients(self, updater: Optimizer) -> None:
         """Digest the gradients of a loop that may update its weights by hand. Only `end_manual_step` records them."""
-        began = perf_counter_ns()
-        self._held = [self._open(self._step.step)]
-        if self._initial:
-            self._held.insert(0, self._open(self._initial.step, always=True))
-            self._add_many(self._held[0], "weight", self._state.loose_parameters([updater]))
-        named = self._state.parameters_of(updater)[1]
-        self._add_many(self._held[-1], "gradient", _gradients(named))
-        self.watches.see_gradients(self.step, updater, named)
-        if self.observer:
-            self.observer.see_gradients(updater, named)
-        self.spent_ns += perf_counter_ns() - began
+        with self.clock:
+            self._held = [self._open(self._step.step)]
+            if self._initial:
+                self._held.insert(0, self._open(self._initial.step, always=True))
+                self._add_many(self._held[0], "weight", self._state.loose_parameters([updater]))
+            self._add_gradients(self._held[-1], updater, self._state.parameters_of(updater)[1])
 
     def end_manual_step(self, updater: Optimizer) -> None:
         for model in self._state.parameters_of(updater)[0]:
@@ -218,11 +222,11 @@ class Recorder:
         self.after_update(updater)
         self.end_step()
 
-    def end_step(self, loss: Any = None, time_ms: float | None = None) -> None:
-        """Record the state and write the step. By default its time is that since the last step, less fingerprinting."""
-        began = perf_counter_ns()
+    def end_step(self, loss: Any = None) -> None:
+        """Record the state and write the step. Its time is that since the last step, less the recorder's own."""
         if not self.started:
             self.start(())
+        read_time = self.clock.stop()
         self._end_evaluation()
         block = self._step
         if self.listener:
@@ -240,29 +244,27 @@ class Recorder:
         if len(self.flags.relaxed) > len(self.summary.context.get("relaxed_flags", ())):
             self.summary.context["relaxed_flags"] = sorted(self.flags.relaxed)
             self.save_summary()
-        line: dict[str, Any] = {
-            "loss": self._losses.take(is_named=loss is not None),
-            "time_ms": max(0, began - self._clock - self.spent_ns) / 1e6 if time_ms is None else time_ms,
-        }
-        self.watches.step_ends(block.step, line["loss"], self._in_play)
-        if "rng" in block.kinds:
-            line["rng"] = generator_digests(self._device)
-        if changes := self.watches.take_settings():
-            line["settings"] = changes
-        self._write(block, line, moved)
+        read_loss = self._losses.take(is_named=loss is not None)
+        finish_watches = self.watches.step_ends(block.step, self._in_play)
+        generators = {"rng": generator_digests(self._device)} if "rng" in block.kinds else {}
+
+        def outcome() -> Line:
+            line: Line = {"loss": read_loss(), "time_ms": read_time(), **generators}
+            return line | {"settings": changes} if (changes := finish_watches(line["loss"])) else line
+
+        self.clock.all_launched()
+        self._write(block, outcome, moved)
         self.summary.last_step = block.step
         self._timed_steps += 1
-        self._spent_total_ns += self.spent_ns + perf_counter_ns() - began
         if block.step == self.plan.first_step:
+            self._flush()
             self._describe()
         elif self._timed_steps.bit_count() == 1:
             # A snapshot, or a run that is killed, then has the findings of at least half its steps.
             self.save_summary()
         self.block = self._step = self._open(block.step + 1)
-        self._in_play, self._loss_row, self.spent_ns = {}, None, 0
-        if self.listener:
-            self.listener.step_begins(self._step.step)
-        self._clock = perf_counter_ns()
+        self._in_play, self._loss_row = {}, None
+        self._begin_step()
 
     def add_final_state(self, models: Sequence[Model]) -> None:
         """Keep the state that the training leaves behind. The recorder's own models come before `models`."""
@@ -291,10 +293,13 @@ class Recorder:
         if self.listener:
             self.listener.step_ends(self._step.step)
         try:
+            self._flush()
+            self.watches.step_breaks_off(self.step)
             self._end_evaluation()
             if status == "complete" and self._timed_steps:
                 self._add_final_stats()
             self._write(self._step)
+            self._flush()
             if self.observer:
                 self.observer.close()
         except RuntimeError:
@@ -306,8 +311,9 @@ class Recorder:
         if self._keys.unreadable:
             self.note(f"Left out, as they held no readable bits: {', '.join(sorted(self._keys.unreadable)[:8])}.")
         summary.status, summary.error = status, error
+        self._report_kernel_problems()
         summary.metrics |= {
-            "fingerprint_time_mean_ms": self._spent_total_ns / 1e6 / self._timed_steps if self._timed_steps else None,
+            "fingerprint_time_mean_ms": self.clock.recording_ms / self._timed_steps if self._timed_steps else None,
             "peak_host_memory_bytes": peak_host_memory(),
             "peak_device_memory_bytes": peak_device_memory(self._device),
         }
@@ -325,6 +331,17 @@ class Recorder:
         if plan.measured_steps:
             with_stats |= plan.measured_steps[0] <= step <= plan.measured_steps[1]
         return Block(step, self._keys, kinds=frozenset(plan.kinds if recorded else ()), with_stats=with_stats)
+
+    def _begin_step(self) -> None:
+        if self.listener:
+            self.listener.step_begins(self._step.step)
+        self.clock.start(self._step.kinds, with_stats=self._step.with_stats)
+
+    def _add_gradients(self, block: Block, optimizer: Optimizer, parameters: Named) -> None:
+        self._add_many(block, "gradient", _gradients(parameters))
+        self.watches.see_gradients(self.step, optimizer, parameters)
+        if self.observer:
+            self.observer.see_gradients(optimizer, parameters)
 
     def _add_many(self, block: Block, kind: str, named: Named) -> None:
         if self._fault:
@@ -371,18 +388,37 @@ class Recorder:
             self._write(self.block)
             self.block = self._step
 
-    def _write(self, block: Block, more: Mapping[str, Any] = {}, moved: tuple[int, int, int] | None = None) -> None:
+    def _write(
+        self, block: Block, more: Callable[[], Line] | None = None, moved: tuple[int, int, int] | None = None
+    ) -> None:
+        """Write a block. In a user's loop on an accelerator the newest one waits, so that the host can run ahead."""
         if initial := self._initial:
             self._initial = None
-            self._write(initial, {"rng": self._initial_generators} if "rng" in initial.kinds else {})
+            self._write(initial, (lambda: {"rng": self._initial_generators}) if "rng" in initial.kinds else None)
         if block.ids or more:
+            read_rows, keys, step = block.take(moved), self._keys.take_unwritten(), block.step
             # The step stands last, where the parent finds it without reading the line.
-            self._sink.append({**block.drain(moved), "keys": self._keys.take_unwritten(), **more, "step": block.step})
+            self._unwritten.append(lambda: {**read_rows(), "keys": keys, **(more() if more else {}), "step": step})
+            self._flush(keep=int(isinstance(self.clock, DeviceClock) and self._platform.has_users_loop))
+
+    def _flush(self, keep: int = 0) -> None:
+        while len(self._unwritten) > keep:
+            self._sink.append(self._unwritten.popleft()())
 
     def _describe(self) -> None:
         self.summary.platform = self._platform.read(self._device, self.optimizers)
         self.summary.context |= self._platform.context
+        self._report_kernel_problems()
         self._sink.save(self.summary)
+
+    def _report_kernel_problems(self) -> None:
+        for problem in PROBLEMS.values():
+            if problem.failure is Failure.FAULTY_DEVICE:
+                self.summary.device_fault = self.summary.device_fault or problem.message
+            elif problem.failure is Failure.UNAVAILABLE:
+                self.note(problem.message)
+            elif self.summary.status == "complete":
+                self.summary.status, self.summary.error = "incomplete", problem.message
 
 
 def _gradients(parameters: Named) -> Named:

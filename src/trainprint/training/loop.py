@@ -3,7 +3,6 @@
 import hashlib
 from contextlib import nullcontext
 from dataclasses import replace
-from time import perf_counter_ns
 from typing import Any
 
 import pyarrow as pa
@@ -12,9 +11,7 @@ import torch
 from trainprint.core.errors import UsageError
 from trainprint.core.plan import Plan
 from trainprint.core.settings import Settings
-from trainprint.metrics.meters import DeviceTimer
 from trainprint.metrics.sampling import is_sample_step
-from trainprint.metrics.summary import summarize_times
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.platform import PlatformReader
 from trainprint.recorder.recorder import Recorder
@@ -93,7 +90,7 @@ class Training:
         return recorder
 
     def run(self, recorder: Recorder, hooks: Hooks) -> None:
-        timer, device_times, is_server = DeviceTimer(self.device), [], self.parallelism.is_server
+        is_server = self.parallelism.is_server
         # A server calls no module, and records the gradients that it is sent itself.
         hooks.active = not is_server
         recorder.start([torch.empty(0, device=self.device)])
@@ -103,30 +100,24 @@ class Training:
                 self.parallelism.after_optimizer_step(step, recorder)
                 recorder.end_step()
             else:
-                device_times.append(self._take_step(step, recorder, timer))
+                self._take_step(step, recorder)
                 if step % self.steps_per_epoch == 0 or step == self.last_step:
                     # A dry run's steps are compared with a whole run's, which does not evaluate here.
                     hooks.active = not self.settings.dry_run
                     recorder.summary.epochs.append(self._end_epoch(step))
             self._save_if_due(step)
-        if timed := [time for time in device_times[self.settings.warmup :] if time is not None]:
-            recorder.summary.metrics |= summarize_times(timed, "device_time")
 
-    def _take_step(self, step: int, recorder: Recorder, timer: DeviceTimer) -> float | None:
-        """Run and record one step. Return its time on the device in milliseconds, or None on a CPU."""
+    def _take_step(self, step: int, recorder: Recorder) -> None:
         positions = self.positions(step)
         # The last batch may have no sample for this rank. The rank then runs sample 0, which counts in no score.
         batch = self.samples.take(positions if len(positions) else torch.arange(1))
-        recorder.spent_ns = 0
-        began = perf_counter_ns()
-        timer.start()
+        recorder.clock.restart()
         batch = batch.to(self.device)
         output, loss = self.step(batch)
         if self.optimizer:
             self.parallelism.after_optimizer_step(step, recorder)
             self.optimizer.zero_grad()
-        device_time = timer.stop()
-        recorder.end_step(loss if len(positions) else None, (perf_counter_ns() - began - recorder.spent_ns) / 1e6)
+        recorder.end_step(loss if len(positions) else None)
         if len(positions):
             logits, settings = self.workload.logits(output), self.settings
             self.scores.add(loss, logits, batch.target)
@@ -136,7 +127,6 @@ class Training:
                 recorder.summary.metrics["first_logits_mean"] = sum(self._logit_means) / len(self._logit_means)
         if step == self.first_step:
             self.precision.verify()
-        return device_time
 
     def positions(self, step: int) -> torch.Tensor:
         """Return the positions in the data set of this rank's samples for a step."""

@@ -10,9 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainprint.core.facts import Facts, Trainable
-from trainprint.recorder import torch_internals
 from trainprint.recorder.names import Model, Named
-from trainprint.recorder.stats import read_stats, tensor_stats
+from trainprint.recorder.stats import tensor_stats
 from trainprint.recorder.watches.values import is_due, number_or, readable
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -168,9 +167,7 @@ def _has_nonzero_gradient(parameter: torch.Tensor) -> bool:
 def _gradient_over_weight(parameter: torch.Tensor) -> float:
     if readable(parameter) is None or readable(parameter.grad) is None:
         return 0
-    sizes = tensor_stats(
-        [torch_internals.local_shard(each) for each in (parameter.grad, parameter) if each is not None]
-    )
-    (gradient, _), (weight, _) = read_stats([size for size in sizes if size is not None])
+    sizes = tensor_stats(each for each in (parameter.grad, parameter) if each is not None)
+    gradient, weight = (size[0] for size in sizes if size is not None)
     ratio = gradient / max(weight, 1e-30)
     return ratio if math.isfinite(ratio) else 0

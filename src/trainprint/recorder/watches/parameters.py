@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from trainprint.core.facts import Facts
+from trainprint.digests.layouts import PLAIN_TYPES
 from trainprint.digests.logical_bytes import unobserved
-from trainprint.digests.queue import PLAIN_TYPES
 from trainprint.recorder import torch_internals
 from trainprint.recorder.call_sites import source_line
 from trainprint.recorder.names import Model

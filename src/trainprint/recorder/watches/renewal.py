@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trainprint.core.facts import Facts
-from trainprint.digests.queue import PLAIN_TYPES
+from trainprint.digests.layouts import PLAIN_TYPES
 from trainprint.recorder import torch_internals
 
 _SEEDERS = (("torch", "manual_seed"), ("random", "seed"), ("numpy.random", "seed"), ("numpy.random", "default_rng"))

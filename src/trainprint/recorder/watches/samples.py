@@ -2,12 +2,14 @@
 
 import json
 import zlib
+from collections.abc import Callable
 
 import torch
 
 from trainprint.core.step_settings import SAMPLES
+from trainprint.digests.layouts import PLAIN_TYPES
 from trainprint.digests.logical_bytes import UnreadableTensorError, logical_bytes, unobserved
-from trainprint.digests.queue import PLAIN_TYPES
+from trainprint.digests.results import HostCopy
 
 _MAX_SAMPLES, _MAX_BYTES, _MAX_STEPS = 4096, 64 << 20, 256
 
@@ -17,7 +19,7 @@ class SampleWatch:
 
     def __init__(self) -> None:
         self._name: str | None = None
-        self._checksums: list[str] = []
+        self._batches: list[HostCopy] = []
         self._samples_left, self._bytes_left, self._steps_left = _MAX_SAMPLES, _MAX_BYTES, _MAX_STEPS
 
     def see_input(self, name: str, tensor: torch.Tensor) -> None:
@@ -34,14 +36,24 @@ class SampleWatch:
         self._bytes_left -= count * row_bytes
         try:
             with unobserved():
-                rows = logical_bytes(tensor[:count]).reshape(-1).view(torch.uint8).view(count, row_bytes).cpu().numpy()
+                rows = logical_bytes(tensor[:count]).reshape(-1).view(torch.uint8).view(count, row_bytes)
+                self._batches.append(HostCopy(rows))
         except UnreadableTensorError:
             self._samples_left = 0
-            return
-        # A sample stays the same in a batch that pads it with more zeros.
-        self._checksums += [f"{zlib.crc32(row.tobytes().rstrip(bytes(1))):08x}" for row in rows]
 
-    def take_step(self) -> dict[str, str]:
+    def take_step(self) -> Callable[[], dict[str, str]]:
         self._steps_left -= 1
-        checksums, self._checksums = self._checksums, []
-        return {f"{SAMPLES}.{self._name}": json.dumps("".join(checksums))} if checksums else {}
+        batches, self._batches = self._batches, []
+
+        def read() -> dict[str, str]:
+            checksums = "".join(map(_checksums, batches))
+            return {f"{SAMPLES}.{self._name}": json.dumps(checksums)} if checksums else {}
+
+        return read
+
+
+def _checksums(batch: HostCopy) -> str:
+    with unobserved():
+        rows = batch.wait().numpy()
+    # A sample stays the same in a batch that pads it with more zeros.
+    return "".join(f"{zlib.crc32(row.tobytes().rstrip(bytes(1))):08x}" for row in rows)

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from trainprint.digests.queue import PLAIN_TYPES
+from trainprint.digests.layouts import PLAIN_TYPES
 from trainprint.recorder import torch_internals
 
 _FIRST_LOOKS = 12

@@ -1,6 +1,6 @@
 """Tells each watch of the events that it needs. None of them changes the training."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch.optim import Optimizer
@@ -71,19 +71,27 @@ class Watches:
             self.optimizers.optimizer_ends(optimizer, models, is_skipped=is_skipped)
             self._rates.see_optimizer(step, optimizer)
             if self.nonfinite:
-                self.nonfinite.optimizer_ends(step, self.optimizers.parameters_of(optimizer))
+                self.nonfinite.optimizer_ends(self.optimizers.parameters_of(optimizer))
 
-    def step_ends(self, step: int, loss: float | None, models: Collection[Model]) -> None:
+    def step_ends(self, step: int, models: Collection[Model]) -> Callable[[float | None], dict[str, str]]:
+        """Return what is left to do once the step's loss is known. It gives the rows of the step's settings."""
         self.renewal.step_ends()
         with unobserved():
             self._unregistered.step_ends(step, models, self.optimizers.held_ids)
-            if self.nonfinite:
-                self.nonfinite.step_ends(step, loss)
-
-    def take_settings(self) -> dict[str, str]:
-        """Return the rows of the step that has ended, for the file of step settings."""
+        see_loss = self.nonfinite.step_ends(step) if self.nonfinite else None
         changes = self.settings.take_changes() if self.settings else {}
-        return changes | self._samples.take_step() if self._samples else changes
+        read_samples = self._samples.take_step() if self._samples else dict
+
+        def finish(loss: float | None) -> dict[str, str]:
+            if see_loss:
+                see_loss(loss)
+            return changes | read_samples()
+
+        return finish
+
+    def step_breaks_off(self, step: int) -> None:
+        if self.nonfinite:
+            self.nonfinite.step_ends(step)(None)
 
     def close(self) -> None:
         self.loaders.close()
