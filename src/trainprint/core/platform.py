@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
+from trainprint.core.nccl import ORDER_VARIABLES
 from trainprint.core.plan import NUMERIC_VARIABLES
 
 Changes = dict[str, list[Any]]
@@ -30,10 +31,12 @@ _SOFTWARE = (
     *("python", "libc", "torch", "transformers", "torchao", "package", "cpu_capability", "threads_in_use"),
     *("cuda", "cudnn", "cublas", "nccl", "driver", "xpu", "mps", "mtia", "precision_path"),
     *("mkldnn_enabled", "mkldnn_fp32_precision", "matmul_fp32_precision", "cudnn_fp32_precision", "cudnn_benchmark"),
-    *("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", *NUMERIC_VARIABLES),
+    *("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", "fp16_accumulation"),
+    *("nccl_conf", *ORDER_VARIABLES, *NUMERIC_VARIABLES),
 )
 FIELD_KINDS = {
-    **dict.fromkeys(("device_type", "device_model", "cpu_vendor", "other_ranks"), FieldKind.HARDWARE),
+    **dict.fromkeys(("device_type", "device_model", "cpu_vendor"), FieldKind.HARDWARE),
+    **dict.fromkeys(("other_ranks", "rank_layout", "ranks_per_host"), FieldKind.HARDWARE),
     **dict.fromkeys(_SOFTWARE, FieldKind.SOFTWARE),
     **dict.fromkeys(
         ("data", "declared_data", "checkpoint", "script", "module", "arguments", "optimizer"), FieldKind.DATA

@@ -1,6 +1,7 @@
 """Builds a run from what the processes of a job recorded."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -118,6 +119,8 @@ def complete_run(draft: Run, results: list[RankResult], *, warmup: int, engine: 
     seen = [rank.rank for rank in ranks]
     recorded_ranks = seen if status == "complete" and len(seen) < lead.world_size else None
     other_ranks = {"other_ranks": _unlike(summaries)} if lead.world_size > 1 else {}
+    if lead.card is not None:
+        other_ranks["rank_layout"] = _rank_layout(summaries)
     context = functools.reduce(Context.merged_with, (Context.from_json(each.context) for each in summaries))
     notes = list(dict.fromkeys(note for summary in summaries for note in summary.notes))
     last_step = lead.first_step + steps - 1
@@ -160,6 +163,12 @@ def _with_place(result: RankResult, engine: EngineSettings | None) -> Rank:
         return result.rank
     is_server = engine is not None and bool(engine.servers) and result.rank.rank >= engine.trainers
     return replace(result.rank, device=Device.from_json(result.summary.device), role="server" if is_server else None)
+
+
+def _rank_layout(summaries: list[Summary]) -> str:
+    """List the ranks' cards in order, host by host, as in `0,1 | 0,1`. NCCL's rings follow from it."""
+    by_host = itertools.groupby(summaries, lambda summary: summary.host)
+    return " | ".join(",".join(str(summary.card) for summary in ranks) for _, ranks in by_host)
 
 
 def _unlike(summaries: list[Summary], *, with_data: bool = True) -> str | None:

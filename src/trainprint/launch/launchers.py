@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from trainprint.core import nccl
 from trainprint.core.errors import UsageError
 from trainprint.core.job_dir import LAYOUT, JobDir, Layout
 from trainprint.core.plan import NUMERIC_VARIABLES, Plan
@@ -111,6 +112,8 @@ def _imposed(plan: Plan, given: Changes) -> dict[str, str | None]:
         variables["PYTHONHASHSEED"] = str(plan.hash_seed)
     if plan.threads is not None:
         variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(plan.threads))
-    if plan.deterministic_algorithms and variables.get("CUBLAS_WORKSPACE_CONFIG") is None:
-        variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    if plan.deterministic_algorithms:
+        variables |= nccl.strict_variables(variables)
+        if variables.get("CUBLAS_WORKSPACE_CONFIG") is None:
+            variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     return variables

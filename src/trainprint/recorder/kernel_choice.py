@@ -1,14 +1,13 @@
 """What decides an operator's bits beside its arguments: the layout of its tensors, and torch's global flags."""
 
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from trainprint.core.plan import NUMERIC_VARIABLES
 from trainprint.digests.layouts import PLAIN_TYPES
+from trainprint.recorder.flag_source import flushes_denormals
+from trainprint.recorder.platform import numeric_variables
 
 _VECTOR_BYTES = 64
 
@@ -26,9 +25,8 @@ def kernel_conditions(tensors: Sequence[torch.Tensor]) -> dict[str, str]:
         "threads": torch.get_num_threads(),
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "oneDNN flags": [backends.mkldnn.enabled, *(each.fp32_precision for each in onednn)],
-        # torch.set_flush_denormal has no getter, and acts on Python's own arithmetic too.
-        "flushing of denormals": sys.float_info.min / 2 == 0,
-        "numeric variables": [os.environ.get(name) for name in NUMERIC_VARIABLES],
+        "flushing of denormals": flushes_denormals(),
+        "numeric variables": list(numeric_variables(uses_nccl=False).values()),
     }
     if any(each.is_cuda for each in tensors):
         cudnn, matmul = backends.cudnn, backends.cuda.matmul

@@ -11,8 +11,16 @@ _SKIPPED_NAMESPACES = ("c10d", "_c10d_functional", "profiler", "prim")
 _ALLOCATORS = ("empty", "new_empty", "_efficientzerotensor", "resize", "set_", "record_stream", "_unsafe_view")
 _OVERWRITERS = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 # Workspaces, of which an operator fills only a part.
-_WORKSPACE_OUTPUTS = {"mkldnn_rnn_layer": {3}, "_ctc_loss": {1}, "_cudnn_rnn": {3, 4}, "cudnn_batch_norm": {3}}
-_WORKSPACE_ARGUMENTS = ("workspace", "log_alpha", "reserve", "reserveSpace")
+_WORKSPACE_OUTPUTS = {
+    "mkldnn_rnn_layer": {3},
+    "_ctc_loss": {1},
+    "_cudnn_rnn": {3, 4},
+    "cudnn_batch_norm": {3},
+    "_cudnn_init_dropout_state": {0},
+}
+_WORKSPACE_ARGUMENTS = ("workspace", "log_alpha", "reserve", "reserveSpace", "dropout_state")
+# Fused attention hands its generator's state to its backward pass in these. Without dropout it never fills them.
+_ATTENTION_STATE = ("rng_state", "unused", "philox_seed", "philox_offset", "debug_attn_mask")
 # Their schemas do not say that they update the running statistics in place.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 # These say where a result is kept, and a replay may get another device.
@@ -63,14 +71,16 @@ def roles_of(operator: Any) -> Roles:
     overwritten = mutated if random or name in _OVERWRITERS else [each.name for each in arguments if each.is_out]
     templates = ["self"] if name.endswith("_like") or name.startswith("new_") else []
     moves_no_bits = operator.is_view or torch.Tag.inplace_view in operator.tags or name.startswith(_ALLOCATORS)
+    unfilled = _ATTENTION_STATE if "attention" in name else ()
+    undefined = [position for position, each in enumerate(operator._schema.returns) if each.name in unfilled]
     return Roles(
         skipped=moves_no_bits or operator.namespace in _SKIPPED_NAMESPACES,
         allocates=name.startswith(("empty", "new_empty")),
         random=random,
         names=tuple(each.name for each in arguments),
-        unread=frozenset([*overwritten, *templates, *_WORKSPACE_ARGUMENTS]),
+        unread=frozenset([*overwritten, *templates, *_WORKSPACE_ARGUMENTS, *unfilled]),
         mutated=tuple(mutated),
-        undefined_outputs=frozenset(_WORKSPACE_OUTPUTS.get(name, ())),
+        undefined_outputs=frozenset([*_WORKSPACE_OUTPUTS.get(name, ()), *undefined]),
         defaults={each.name: each.default_value for each in arguments if each.has_default_value()},
     )
 

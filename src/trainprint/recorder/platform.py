@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from trainprint.core.nccl import imposed_defaults
 from trainprint.core.places import Device
 from trainprint.core.plan import NUMERIC_VARIABLES
+from trainprint.recorder.nccl_fields import nccl_version, reduction_fields
 from trainprint.recorder.sources import Sources
 
 _MODEL_LIBRARIES = ("transformers", "torchao")
@@ -36,8 +38,15 @@ class PlatformReader:
         self.context: dict[str, Any] = {}
         """The fields of a `Context` that were found when the platform was last read."""
 
-    def read(self, device: torch.device, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
-        return _machine_fields(device) | self.of_training(optimizers)
+    def read(self, device: torch.device, optimizers: Sequence[Optimizer], ranks: int) -> dict[str, Any]:
+        uses_nccl = device.type == "cuda" and ranks > 1
+        fields = _machine_fields(device) | numeric_variables(uses_nccl=uses_nccl)
+        if uses_nccl:
+            fields |= reduction_fields()
+        if uses_nccl and self.has_users_loop:
+            # Such a run may hold only some of the job's ranks, so its layout does not show this.
+            fields["ranks_per_host"] = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_TASKS_PER_NODE")
+        return fields | self.of_training(optimizers)
 
     def of_training(self, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
         """Return the fields that can grow while the training runs, as it imports modules and opens files."""
@@ -74,7 +83,12 @@ def _machine_fields(device: torch.device) -> dict[str, Any]:
         fields |= _cuda_fields()
     elif device.type != "cpu":
         fields[device.type] = getattr(torch.version, device.type, None)
-    return fields | {name: os.environ.get(name) for name in NUMERIC_VARIABLES}
+    return fields
+
+
+def numeric_variables(*, uses_nccl: bool) -> dict[str, str | None]:
+    unused = [] if uses_nccl else imposed_defaults()
+    return {name: None if name in unused else os.environ.get(name) for name in NUMERIC_VARIABLES}
 
 
 def _optimizer_fields(optimizers: Sequence[Optimizer]) -> dict[str, Any]:
@@ -92,15 +106,15 @@ def _plain_settings(group: dict[str, Any]) -> list[str]:
 
 def _cuda_fields() -> dict[str, Any]:
     backends: Any = torch.backends
-    has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
     return {
         "cuda": torch.version.cuda or torch.version.hip,
         "cudnn": backends.cudnn.version(),
         "cublas": _cublas_version(),
-        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
+        "nccl": nccl_version(),
         "driver": _driver_version(),
         "matmul_fp32_precision": backends.cuda.matmul.fp32_precision,
         "cudnn_fp32_precision": backends.cudnn.conv.fp32_precision,
+        "fp16_accumulation": backends.cuda.matmul.allow_fp16_accumulation,
         "cudnn_benchmark": backends.cudnn.benchmark,
         "fp16_reduced_precision_reduction": backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
         "bf16_reduced_precision_reduction": backends.cuda.matmul.allow_bf16_reduced_precision_reduction,

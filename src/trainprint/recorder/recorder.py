@@ -23,6 +23,7 @@ from trainprint.recorder.flags import FlagWatch
 from trainprint.recorder.generators import generator_digests
 from trainprint.recorder.losses import StepLosses, as_tensors
 from trainprint.recorder.names import Model, Models, Named
+from trainprint.recorder.nccl_fields import card_number
 from trainprint.recorder.nesting import named_arguments, tensors_in
 from trainprint.recorder.observers import Observer, StepListener
 from trainprint.recorder.platform import PlatformReader, describe_device
@@ -87,6 +88,8 @@ class Recorder:
         if self._fault and not self._fault.is_for(summary.rank):
             self._fault = None
         summary.device = describe_device(self._device).to_json()
+        if self._device.type == "cuda" and summary.world_size > 1:
+            summary.card = card_number(self._device)
         self._initial_generators = generator_digests(self._device)
         self._describe()
         self.clock = HostClock() if self._device.type in ("cpu", "meta") else DeviceClock(self._device)
@@ -406,7 +409,7 @@ class Recorder:
             self._sink.append(self._unwritten.popleft()())
 
     def _describe(self) -> None:
-        self.summary.platform = self._platform.read(self._device, self.optimizers)
+        self.summary.platform = self._platform.read(self._device, self.optimizers, self.summary.world_size)
         self.summary.context |= self._platform.context
         self._report_kernel_problems()
         self._sink.save(self.summary)

@@ -9,6 +9,7 @@ import torch
 
 from trainprint.core.plan import NUMERIC_VARIABLES
 from trainprint.digests.logical_bytes import logical_bytes, unobserved
+from trainprint.recorder.flag_source import flag_statements
 from trainprint.recorder.nesting import tensors_in
 
 SAMPLED_ELEMENTS = 1024
@@ -26,9 +27,7 @@ for name, value in {variables!r}.items():
 
 import torch
 
-torch.set_num_threads({threads})
-torch.use_deterministic_algorithms({deterministic})
-torch.backends.fp32_precision = {fp32_precision!r}
+{flags}
 
 
 def run():
@@ -43,15 +42,23 @@ def run():
 
 def bits(outputs):
     dense = [each.to_dense() if each.layout != torch.strided else each for each in outputs]
-    return b"".join(bytes(each.cpu().reshape(-1).clone().view(torch.uint8).tolist()) for each in dense)
+    flat = [each.cpu().reshape(-1).clone(memory_format=torch.contiguous_format) for each in dense]
+    return torch.cat([each.view(torch.uint8) for each in flat])
+
+
+def is_among(result, results):
+    return any(torch.equal(result, each) for each in results)
 
 
 repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 20
-results = {{bits(run()) for _ in range(repeats)}}
+results = []
+for _ in range(repeats):
+    if not is_among(result := bits(run()), results):
+        results.append(result)
 saved_result = bits(torch.load(Path(__file__).with_name("outputs.pt"), weights_only=True))
 print(f"torch {{torch.__version__}}: {{len(results)}} different result(s) in {{repeats}} runs of {operator}")
-print("The saved result is", "among them." if saved_result in results else "not among them.")
-sys.exit(0 if results == {{saved_result}} else 1)
+print("The saved result is", "among them." if is_among(saved_result, results) else "not among them.")
+sys.exit(0 if len(results) == 1 and is_among(saved_result, results) else 1)
 '''
 
 
@@ -80,9 +87,7 @@ class KeptOperator:
             operator=self._operator,
             version=torch.__version__,
             variables={name: os.environ[name] for name in NUMERIC_VARIABLES if name in os.environ},
-            threads=torch.get_num_threads(),
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-            fp32_precision=torch.backends.fp32_precision,  # type: ignore[attr-defined]
+            flags="\n".join(flag_statements()),
             restore_generator=f'{module}.set_rng_state(saved["generator"])',
             args=self._args,
             kwargs=self._kwargs,

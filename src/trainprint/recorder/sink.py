@@ -33,6 +33,8 @@ class Summary:
     planned_steps: int | None = None
     platform: dict[str, Any] = field(default_factory=dict)
     device: dict[str, Any] = field(default_factory=dict)
+    card: str | None = None
+    """The number of the rank's GPU on its host, where the ranks communicate through NCCL."""
     metrics: dict[str, Any] = field(default_factory=dict)
     epochs: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -54,6 +54,7 @@ class Training:
             batch_size=self.batch_size // parallelism.trainers,
             training=self.is_training,
             processes=parallelism.rank_info.local_ranks,
+            is_half=settings.precision in ("bf16", "fp16", "fp8"),
         )
         self.precision = build_precision(settings.precision, self.device)
         model = workload.build_model(self.dataset)

@@ -1,9 +1,12 @@
 """Refuses a training that cannot fit in memory, before any of it is allocated."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from trainprint.core.errors import UsageError
 from trainprint.core.memory import host_memory
@@ -16,7 +19,7 @@ _SMALL_BATCH_ELEMENTS = 2**14
 
 @dataclass(frozen=True)
 class Estimate:
-    """A lower bound on the bytes that one process needs in fp32. It leaves out workspaces and temporary tensors."""
+    """A lower bound on the bytes that one process needs. It leaves out workspaces and temporary tensors."""
 
     parameters: int
     weights: int
@@ -31,10 +34,17 @@ class Estimate:
 
 
 def require_fit(
-    workload: Workload, dataset: Dataset, *, device: torch.device, batch_size: int, training: bool, processes: int
+    workload: Workload,
+    dataset: Dataset,
+    *,
+    device: torch.device,
+    batch_size: int,
+    training: bool,
+    processes: int,
+    is_half: bool = False,
 ) -> None:
     """Raise if the training cannot fit. `batch_size` is per process, and `processes` counts those on this node."""
-    need = estimate(workload, dataset, batch_size=batch_size, training=training)
+    need = estimate(workload, dataset, batch_size=batch_size, training=training, is_half=is_half)
     # A model is built on the host, also where it then moves to an accelerator.
     on_host = need.total if device.type == "cpu" else need.weights
     demands = [("host memory", on_host * processes, host_memory())]
@@ -51,7 +61,10 @@ def require_fit(
             )
 
 
-def estimate(workload: Workload, dataset: Dataset, *, batch_size: int, training: bool) -> Estimate:
+def estimate(
+    workload: Workload, dataset: Dataset, *, batch_size: int, training: bool, is_half: bool = False
+) -> Estimate:
+    """With `is_half` the activations have 16 bits. Autocast does not act on the meta device."""
     with torch.device("meta"):
         model = workload.build_model(dataset)
     parameters = list(model.parameters())
@@ -62,7 +75,8 @@ def estimate(workload: Workload, dataset: Dataset, *, batch_size: int, training:
     }
     activations = sum(tensor.nbytes for tensor in inputs.values())
     if weights > _SMALL_WEIGHT_BYTES or sum(tensor.numel() for tensor in inputs.values()) > _SMALL_BATCH_ELEMENTS:
-        activations += _activation_bytes(model, inputs, training)
+        with nullcontext() if getattr(workload, "attention", "math") == "math" else _FusedAttention():
+            activations += _activation_bytes(model, inputs, training) // (2 if is_half else 1)
     count = sum(parameter.numel() for parameter in parameters)
     if not training:
         return Estimate(count, weights, 0, 0, activations)
@@ -72,6 +86,16 @@ def estimate(workload: Workload, dataset: Dataset, *, batch_size: int, training:
     settings = workload.build_optimizer(model).defaults
     moments = 2 if "betas" in settings else 1 if settings.get("momentum") else 0
     return Estimate(count, weights, trained - sparse, moments * trained, activations)
+
+
+class _FusedAttention(TorchFunctionMode):
+    """On the meta device, attention saves a score for each pair of tokens. A fused kernel saves only its inputs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not nn.functional.scaled_dot_product_attention or len(args) < 3:
+            return func(*args, **(kwargs or {}))
+        query, key, value = args[:3]
+        return query * (key * value).sum()
 
 
 def _activation_bytes(model: nn.Module, inputs: dict[str, torch.Tensor], training: bool) -> int:

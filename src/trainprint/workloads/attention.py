@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainprint.core.errors import UsageError
@@ -19,7 +20,7 @@ _BACKENDS = {
 
 
 @contextmanager
-def attention_kernel(kernel: AttentionKernel) -> Iterator[None]:
+def attention_kernel(kernel: AttentionKernel, *, has_mask: bool = False) -> Iterator[None]:
     """Allow only this kernel, so that torch cannot silently fall back to another. `auto` lets torch choose."""
     if kernel == "auto":
         yield
@@ -32,5 +33,17 @@ def attention_kernel(kernel: AttentionKernel) -> Iterator[None]:
             raise
         raise UsageError(
             f"workload.attention={kernel} has no kernel for this device, precision, mask and dropout. "
-            "Try workload.dropout=0, precision=bf16 or workload.attention=auto."
+            f"{_remedy(kernel, has_mask)}"
         ) from error
+
+
+def _remedy(kernel: AttentionKernel, has_mask: bool) -> str:
+    if not torch.cuda.is_initialized():
+        return "Try workload.dropout=0, precision=bf16 or workload.attention=auto."
+    if kernel == "cudnn" and torch.are_deterministic_algorithms_enabled():
+        return (
+            "torch refuses cuDNN's attention under determinism=strict. Use workload.attention=auto, or determinism=off."
+        )
+    if kernel == "flash" and has_mask:
+        return "This workload passes a mask, which CUDA's flash kernel refuses. Use workload.attention=efficient."
+    return "On a GPU, flash and cudnn need precision=bf16 or fp16. With workload.attention=auto, torch chooses."

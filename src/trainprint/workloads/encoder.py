@@ -77,7 +77,7 @@ class DotProductAttention(nn.Module):
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (query, key, value))
-        with attention_kernel(self.kernel):
+        with attention_kernel(self.kernel, has_mask=True):
             mixed = nn.functional.scaled_dot_product_attention(
                 query, key, value, mask[:, None, None, :], dropout_p=self.dropout if self.training else 0.0, scale=1.0
             )

@@ -27,6 +27,7 @@ class Transformer(SyntheticWorkload):
     seq_len: Size
     dropout: Dropout
     attention: AttentionKernel
+    fused_optimizer: bool = False
 
     @model_validator(mode="after")
     def _require_fitting_sizes(self) -> Self:
@@ -64,7 +65,8 @@ class Transformer(SyntheticWorkload):
         return 0.02
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(model.parameters(), self.learning_rate)
+        is_fused = self.fused_optimizer and not next(model.parameters()).is_meta
+        return torch.optim.AdamW(model.parameters(), self.learning_rate, fused=is_fused or None)
 
     def logits(self, output: Any) -> torch.Tensor:
         return super().logits(output["logits"])
