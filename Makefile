@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench setup test-cluster
+.PHONY: run test test-gpu test-cluster lint bench setup
 
 # The main job. More settings: make run ARGS="workload=gpt2-small precision=bf16"
 run: setup
@@ -14,6 +14,10 @@ test: setup
 # Several hosts, Slurm and Kubernetes, in namespaces. Run it as root, after tests/cluster/install.sh.
 test-cluster: setup
 	TRAINPRINT_TEST_EVERYTHING=1 $(BIN)/pytest -q tests/cluster $(ARGS)
+
+# It installs nothing, and uses the Python that already has your GPU's torch: make test-gpu PYTHON=/path/to/python
+test-gpu:
+	PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,7 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-_NOT_BENCHMARKS = ("__main__", "ratios", "commands", "bare_training", "pretrained_training")
+_NOT_BENCHMARKS = (
+    "__init__",
+    "__main__",
+    "ratios",
+    "steps",
+    "without_hydra",
+    "commands",
+    "bare_training",
+    "pretrained_training",
+)
 
 
 def main() -> int:

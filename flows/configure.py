@@ -124,13 +124,15 @@ def _settings(overrides: Sequence[str], searchpath: list[str], script: list[str]
     for name, section in sections.items():
         if not isinstance(section, dict):
             raise UsageError(f"'{name}' holds several settings, and cannot be {section!r}. Set {name}.KEY=VALUE.")
-    values = _with_defaults(values, workload_name, script) | {"config_dir": config_dir}
+    values = _with_defaults(values, workload_name, script, keys) | {"config_dir": config_dir}
     settings = validated(Settings, "", values, known=[key for key in known if key not in keys])
     require_node_name(settings.node)
     return settings
 
 
-def _with_defaults(values: dict[str, Any], workload_name: str, script: list[str]) -> dict[str, Any]:
+def _with_defaults(
+    values: dict[str, Any], workload_name: str, script: list[str], overridden: list[str]
+) -> dict[str, Any]:
     """Fill in every default that depends on the workload or the machine."""
     options = values.pop("workload")
     presets: dict[str, Any] = _PRESETS | ({"steps": None, "batch_size": None} if script else options.pop("presets", {}))
@@ -138,6 +140,12 @@ def _with_defaults(values: dict[str, Any], workload_name: str, script: list[str]
         presets |= {"steps": None, "epochs": None}
     if isinstance(values["steps"], int) and values["steps"] > 0:
         presets["warmup"] = min(presets["warmup"], values["steps"] - 1)
+    values["engine"] = resolve_engine(values["engine"])
+    if isinstance(each := presets.pop("batch_size_per_rank", None), int):
+        trainers = values["engine"].get("workers") or values["engine"]["ranks"]
+        presets["batch_size"] = each * trainers if isinstance(trainers, int) else each
+    if "precision" in presets and {"precision", "precision.name"}.isdisjoint(overridden):
+        values["precision"] = {"name": presets["precision"]}
     values |= {name: preset for name, preset in presets.items() if values.get(name) is None}
     # YAML reads a bare `off` as false.
     values["determinism"] = "off" if values["determinism"] is False else values["determinism"]
@@ -150,7 +158,6 @@ def _with_defaults(values: dict[str, Any], workload_name: str, script: list[str]
     values["action"] = values["action"] or "train"
     values["precision"] = values["precision"].get("name")
     values["baseline"]["missing"] = values["baseline"]["missing"] or ("fail" if os.environ.get("CI") else "create")
-    values["engine"] = resolve_engine(values["engine"])
     for key in _PATHS:
         section, _, name = key.rpartition(".")
         holder = values[section] if section else values

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Self
 
 from trainprint.core.job_dir import JobDir
 from trainprint.core.plan import Plan
@@ -25,7 +26,7 @@ def repeats(first: Execution, of_run: str) -> Repeats:
     # Only our own workloads are known to keep nothing from one training to the next.
     if workload and workload.target.startswith("trainprint.") and settings.engine.name == "single":
         with scratch_folder() as folder:
-            resident = _Resident(folder)
+            resident = Resident(folder)
             try:
                 yield from _in_turn(lambda: _ResidentExecution(settings, of_run, resident), ahead=False)
             finally:
@@ -47,7 +48,7 @@ def _in_turn(make: Callable[[], Execution], *, ahead: bool) -> Repeats:
                 yield execution
 
 
-class _Resident:
+class Resident:
     """A launcher that keeps one process for job after job, and restarts it after a job that did not finish."""
 
     is_queued = False
@@ -57,13 +58,14 @@ class _Resident:
         self._job_dir = JobDir(folder)
         self._process: Launch | None = None
 
-    def submit(self, plan: Plan) -> None:
+    def submit(self, plan: Plan) -> Self:
         self._job = JobDir(Path(plan.folder))
         self._job_dir.post(NEXT_JOB, plan.folder)
         if self._process is None:
             folder = self._job_dir.folder
             command = [sys.executable, "-P", "-m", "trainprint.training.resident", str(folder)]
             self._process = Launch(command, folder, environment(plan, {}), log="start.log", hold_stdin=True)
+        return self
 
     def wait(self, seconds: float) -> Ending | None:
         assert self._process is not None
@@ -84,10 +86,9 @@ class _Resident:
 
 
 class _ResidentExecution(Execution):
-    def __init__(self, settings: Settings, of_run: str, resident: _Resident) -> None:
+    def __init__(self, settings: Settings, of_run: str, resident: Resident) -> None:
         super().__init__(settings, rerun_of=of_run)
         self._resident = resident
 
     def _start(self) -> Launcher:
-        self._resident.submit(self.plan)
-        return self._resident
+        return self._resident.submit(self.plan)
