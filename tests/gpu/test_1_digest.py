@@ -75,7 +75,7 @@ def test_a_digest_takes_its_place_in_each_stream(device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.float8_e5m2])
 def test_norms_and_counts_of_nan(device, dtype):
     values = torch.randn(700, 3001, generator=torch.Generator().manual_seed(0)).to(dtype)
-    spoilt = values.float()
+    spoilt = values.to(torch.float32, copy=True)
     spoilt[0, 0], spoilt[-1, -1], spoilt[5, 7] = math.nan, math.inf, -math.inf
     views = (
         lambda each: each,

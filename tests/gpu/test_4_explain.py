@@ -16,6 +16,7 @@ WITH_TF32 = """
     import torch
 
     device = torch.device(sys.argv[1])
+    torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = sys.argv[2] == "tf32"
     if device.type == "cpu" and sys.argv[2] == "tf32":
         torch.set_flush_denormal(True)
