@@ -1,8 +1,6 @@
 import fcntl
-import functools
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import textwrap
@@ -17,7 +15,6 @@ from trainprint.core.offline import switch_off_telemetry
 from trainprint.core.plan import NUMERIC_VARIABLES
 
 FORK_FOLDER = "TRAINPRINT_TEST_FORK_FOLDER"
-USERS_GPUS = "TRAINPRINT_TEST_GPUS"
 # test_explain leads because it has a test that runs alone, which later would wait for a long one to end.
 LONGEST_FILES = (
     "explain live scripts diff first_release orchestrator run concurrency manual whole_training parameter_server "
@@ -31,8 +28,7 @@ switch_off_telemetry()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for variable in ("CI", "TRAINPRINT_STORE", "PREFECT_API_URL", "SLURMD_NODENAME", "NODE_NAME"):
     os.environ.pop(variable, None)
-# xdist's workers inherit an environment in which the GPUs are hidden already.
-os.environ.setdefault(USERS_GPUS, os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+# These tests expect the CPU wherever `device` is left at `auto`. `make test-gpu` does not load this file.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -55,26 +51,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Apply the `real_start` and `gpu` markers. A fixture could not, since a module's fixtures are set up before it."""
+    """Apply the `real_start` marker. A fixture could not, since a module's fixtures are set up before it."""
     with pytest.MonkeyPatch.context() as patch:
         if item.get_closest_marker("real_start"):
             patch.setenv(routing.REAL_START, "1")
-        if item.get_closest_marker("gpu"):
-            patch.setenv("CUDA_VISIBLE_DEVICES", os.environ[USERS_GPUS])
-            if os.environ[USERS_GPUS] == "all":
-                patch.delenv("CUDA_VISIBLE_DEVICES")
         return (yield)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _has_gpu():
-        pytest.skip("there is no GPU")
-
-
-@functools.cache
-def _has_gpu():
-    """Ask in another process, since this one's torch may have found the GPUs hidden and would remember that."""
-    return subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode == 0
 
 
 @pytest.fixture(scope="session")

@@ -49,6 +49,7 @@ def fresh_choice():
     host_kernel.cache_clear()
     yield
     host_kernel.cache_clear()
+    kernel_choice.PROBLEMS.clear()
 
 
 @pytest.mark.parametrize("size", [0, 1, 7, 64, 4096, 4099, 600_001])
@@ -132,7 +133,7 @@ def test_a_missing_library_falls_back_aloud(monkeypatch, fresh_choice):
         assert digest(NOISE[:99]).value == model(NOISE[:99].numpy().tobytes())
 
 
-def test_a_device_without_triton_falls_back_aloud(monkeypatch):
-    monkeypatch.setitem(sys.modules, "trainprint.digests.gpu_kernel", None)
+def test_a_device_without_triton_falls_back_aloud(monkeypatch, fresh_choice):
+    monkeypatch.setitem(sys.modules, "trainprint.digests.gpu_launcher", None)
     with pytest.warns(SlowDigestWarning, match="cuda:3"):
-        assert kernel_choice.device_kernel.__wrapped__(torch.device("cuda:3")) is reference_digests
+        assert kernel_choice.device_kernel.__wrapped__(torch.device("cuda:3")) is None

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import struct
 import subprocess
 import sys
 from unittest import mock
@@ -9,9 +10,11 @@ from unittest import mock
 import pytest
 import torch
 
+from trainprint.digests import kernel_choice
 from trainprint.digests import queue as digest_queue
-from trainprint.digests.kernel_choice import checked_triton_kernel, to_bytes
+from trainprint.digests.layouts import FLOAT_FORMATS, Layout
 from trainprint.digests.reference import reference_digests
+from trainprint.digests.results import Launches
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 
@@ -27,42 +30,34 @@ def test_interpreted_kernel_equals_the_reference():
     run_as_program(interpret, TRITON_INTERPRET="1")
 
 
-def test_kernels_compile_for_ampere_hopper_and_amd(tmp_path):
+def test_kernels_compile_for_turing_ampere_hopper_and_amd(tmp_path):
     run_as_program(compile_ahead_of_time, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
 
 
-@pytest.mark.gpu
-def test_kernel_equals_the_reference_on_a_gpu():
-    run_as_program(run_on_a_gpu)
-
-
-def run_on_a_gpu():
-    hold_to_reference(torch.device("cuda", 0))
-
-
-def hold_to_reference(device):
-    kernel = checked_triton_kernel(device)
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randint(256, (300_000,), dtype=torch.uint8, generator=generator).to(device)
-    edges = [(0, 0), (0, 1), (0, 16384), (16, 131072), (0, 131073), (0, 0), (2, 140_001), (0, 300_000), (0, 0)]
-    drawn = torch.randint(20_000, (12, 2), generator=generator).tolist()
-    tensors = [noise[start : start + size] for start, size in edges + drawn]
-    tensors.append(torch.full((40_000,), -1, dtype=torch.int32, device=device))
-    expected = reference_digests([tensor.cpu() for tensor in tensors])
-    assert torch.equal(kernel(tensors).cpu(), expected)
-    assert torch.equal(kernel([tensors[7]]).cpu(), expected[7:8])
-    assert not kernel([noise[:0], noise[:0]]).any()
-    return kernel
-
-
 def interpret():
-    kernel = mock.Mock(wraps=hold_to_reference(torch.device("cpu")))
-    tensors = [torch.randn(5, 7).T, torch.randn(3).bfloat16(), torch.tensor(True)]
+    kernel = kernel_choice.tested_triton_kernel(torch.device("cpu"))
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randint(256, (300_000,), dtype=torch.uint8, generator=generator)
+    edges = [(0, 0), (0, 1), (0, 16384), (16, 65536), (0, 32769), (0, 0), (2, 70_001), (4, 40_000), (0, 0)]
+    drawn = torch.randint(20_000, (8, 2), generator=generator).tolist()
+    tensors = [noise[start : start + size] for start, size in edges + drawn]
+    tensors += [torch.full((10_000,), -1, dtype=torch.int32), torch.randn(5, 7).T, torch.tensor(True)]
     with mock.patch.multiple(digest_queue, host_kernel=lambda: None, device_kernel=lambda _: kernel):
         queue = digest_queue.DigestQueue()
         queue.add_many(tensors)
-    assert kernel.call_count == 1
-    assert queue.drain() == to_bytes(reference_digests([tensor.contiguous() for tensor in tensors]))
+        queue.add(noise)
+        queue.add_many([noise[:0], noise[:0]])
+    expected = [*(tensor.contiguous() for tensor in tensors), noise, noise[:0], noise[:0]]
+    assert queue.drain() == kernel_choice.to_bytes(reference_digests(expected))
+
+    values = [torch.randn(20_001, generator=generator).to(dtype)[1:] for dtype in FLOAT_FORMATS]
+    spoilt = torch.tensor([1, float("nan"), float("inf")], dtype=torch.bfloat16)
+    (group,) = Layout([*values, spoilt]).groups
+    result = (launches := Launches()).run_on_group(kernel, "measure_many", group)
+    launches.send()
+    *sound, (_, count) = struct.iter_unpack("<dq16x", result())
+    squares = [each.to(torch.complex128).abs().square().sum().item() for each in values]
+    assert (sound, count) == ([(pytest.approx(each, rel=1e-12), 0) for each in squares], 2)
 
 
 def compile_ahead_of_time():
@@ -70,14 +65,15 @@ def compile_ahead_of_time():
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from trainprint.digests.gpu_kernel import WARPS, digest_many, digest_one
+    from trainprint.digests.gpu_kernel import digest_many, digest_one, measure_many
+    from trainprint.digests.gpu_launcher import WARPS
 
     def build(kernel, *target):
-        first = {"address": "i64", "size": "i64"} if kernel is digest_one else {"table": "*i64", "count": "i32"}
-        source = ASTSource(kernel, first | {"keys": "*i64", "rows": "*i64"})
+        source = ASTSource(kernel, dict.fromkeys(kernel.arg_names, "i64"))
         return triton.compile(source, target=GPUTarget(*target), options={"num_warps": WARPS}).asm
 
-    for built in (build(digest_one, "cuda", 80, 32), build(digest_many, "cuda", 90, 32)):
+    for kernel, capability in ((digest_one, 80), (digest_many, 90), (measure_many, 75)):
+        built = build(kernel, "cuda", capability, 32)
         assert built["cubin"]
         assert "ld.global.v4" in built["ptx"], "the main loop has lost its 16-byte loads"
     assert build(digest_many, "hip", "gfx942", 64)["hsaco"]

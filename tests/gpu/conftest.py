@@ -1,4 +1,4 @@
-"""These checks take the GPU if they can see one, and the CPU otherwise. `make test` hides it, `make test-gpu` needs it."""
+"""These checks take the GPU if they can see one, and the CPU otherwise. `make test` hides it from them."""
 
 import pytest
 import torch

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -50,6 +51,22 @@ def prepare(source, folder, cache_dir=None):
     spec = importlib.util.spec_from_file_location(f"built_{os.getpid()}", entry)
     module = importlib.sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+"""
+EXTENSION_BUILDER = """
+import importlib.util, os, pathlib, subprocess
+
+SOURCE = '''#include <Python.h>
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "cuda_utils", __FILE__, -1};
+PyMODINIT_FUNC PyInit_cuda_utils(void) { return PyModule_Create(&module); }'''
+
+def load():
+    import sysconfig
+    built = pathlib.Path(os.environ["TRITON_HOME"], ".triton", "cache", "KEY", "cuda_utils.so")
+    built.parent.mkdir(parents=True)
+    built.with_suffix(".c").write_text(SOURCE)
+    headers = sysconfig.get_path("include")
+    subprocess.check_call(["cc", "-shared", "-fPIC", f"-I{headers}", built.with_suffix(".c"), "-o", built])
+    importlib.util.module_from_spec(importlib.util.spec_from_file_location("cuda_utils", built))
 """
 
 
@@ -109,6 +126,15 @@ def test_a_librarys_cache_is_neither_code_nor_data_wherever_it_lies(project, arg
     assert cold.platform.changes_to(warm.platform) == {}
     assert cold.context.files == warm.context.files == {}
     assert "train.txt" in cold.context.indirect_files
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_a_module_that_triton_builds_is_not_the_users_code(project):
+    """Triton's launcher is an extension that holds the path of the temporary folder that it was compiled in."""
+    (project.site / "newlib" / "builder.py").write_text(EXTENSION_BUILDER)
+    body = "import newlib.builder\nnewlib.builder.load()\nassert 'cuda_utils' in sys.modules"
+    one, other = (project.run(body, TRITON_HOME=str(project.root / node)) for node in ("one", "other"))
+    assert one.platform.changes_to(other.platform) == {} and "module:cuda_utils" not in one.platform
 
 
 @pytest.mark.parametrize(

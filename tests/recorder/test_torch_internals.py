@@ -6,9 +6,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from trainprint.digests.layouts import likeness_test
 from trainprint.recorder import torch_internals
 from trainprint.recorder import torch_internals as internals
 from trainprint.recorder.generators import generator_digests
+from trainprint.recorder.operator_roles import roles_of
 from trainprint.recorder.stats import tensor_stats
 
 
@@ -109,3 +111,22 @@ def test_norms_keep_their_digits_and_count_what_is_not_finite(dtype):
     broken = torch.tensor([1, float("inf"), float("nan")]).to(dtype)
     (norm, count), (_, broken_count), integers = tensor_stats([values, broken, torch.arange(3)])
     assert (norm, count, broken_count, integers) == (pytest.approx(exact, rel=1e-5), 0, 2, None)
+
+
+def test_the_native_likeness_test_tells_all_that_changes_a_digest():
+    plain = torch.ones(4, 4, dtype=torch.complex64)
+    is_alike = likeness_test(plain)
+    others = [plain.T, plain.conj(), torch._neg_view(plain), plain[:2], plain.view(16), plain.view(torch.float64)]
+    others += [plain.to("meta"), plain.to_sparse(), nn.Parameter(plain)]
+    assert is_alike(plain.clone()) and [each for each in others if is_alike(each)] == []
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_what_fused_attention_leaves_unfilled_is_neither_output_nor_input(kernel):
+    forward, backward = (
+        getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention{suffix}").default
+        for suffix in ("", "_backward")
+    )
+    unfilled = {"flash": {6, 7, 8}, "efficient": {2, 3}, "cudnn": {6, 7, 8}}[kernel]
+    assert roles_of(forward).undefined_outputs == unfilled
+    assert {"philox_seed", "philox_offset"} <= roles_of(backward).unread & set(roles_of(backward).names)

@@ -114,3 +114,14 @@ def test_fp8_without_torchao_names_the_extra(monkeypatch):
 def test_an_unknown_precision_lists_the_known_ones():
     with pytest.raises(UsageError, match="fp32, tf32, bf16, fp16, fp8"):
         build_precision("fp64", CPU)
+
+
+@pytest.mark.parametrize(
+    ("used", "problem"), [(torch.float16, "computed in torch.float16"), (None, "no layer computed")]
+)
+def test_a_precision_that_the_kernels_did_not_use_is_never_reported(monkeypatch, used, problem):
+    """Autocast is made to choose another dtype, as it does for cuDNN's recurrent layers."""
+    autocast = torch.autocast
+    monkeypatch.setattr(torch, "autocast", lambda device, dtype: autocast(device, used, enabled=used is not None))
+    with pytest.raises(EvidenceError, match=f"precision=bf16, but .*{problem}"):
+        Training("encoder", "bf16").record()
