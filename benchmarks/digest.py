@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.ratios import interleaved, ratio, spread
+from trainprint.digests.cpu_kernel import CpuKernel
 from trainprint.digests.queue import DigestQueue
 from trainprint.digests.tensors import digest
 
@@ -26,6 +27,14 @@ def large(device: torch.device, label: str) -> None:
     print(f"256 MB, {label}: {spread([LARGE_BYTES / 1e9 / each for each in ours])} GB/s")
     for rival, theirs in seconds.items():
         print(f"  times the speed of {rival}: {ratio(theirs, ours)}")
+
+
+def with_avx2() -> None:
+    """torch.sum is limited by memory under either instruction set, so it stays as it is."""
+    tensor, kernel = torch.rand(LARGE_BYTES // 4), CpuKernel("x86-64-v3")
+    rivals = {"digest": lambda: kernel.digest_spans([tensor.data_ptr(), tensor.nbytes]), "torch.sum": tensor.sum}
+    seconds = interleaved(rivals, rounds=30)
+    print(f"  compiled for AVX2, times the speed of torch.sum: {ratio(seconds['torch.sum'], seconds['digest'])}")
 
 
 def small(device: torch.device, elements: int) -> None:
@@ -55,6 +64,8 @@ def main() -> None:
     for threads in (2, 1):
         torch.set_num_threads(threads)
         large(cpu, f"cpu, threads={threads}")
+        if torch.backends.cpu.get_cpu_capability() == "AVX512":
+            with_avx2()
     for elements in (64, 1024):
         small(cpu, elements)
     if accelerator := torch.accelerator.current_accelerator(check_available=True):

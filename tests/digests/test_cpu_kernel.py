@@ -79,6 +79,19 @@ def test_kernel_equals_the_reference_at_any_offset_and_length(cuts):
     assert host_kernel().digest_spans([number for span in spans for number in span]) == expected
 
 
+@given(st.integers(1, 12), st.integers(16, 700), st.integers(0, 20))
+def test_a_transposed_matrix_has_the_digest_of_its_copy(tiles, columns, offset):
+    matrix = NOISE.view(torch.float32)[offset : offset + 16 * tiles * columns].view(columns, -1).T
+    assert host_kernel().digest_transposed(matrix.data_ptr(), *matrix.shape) == digest(matrix.contiguous()).value
+
+
+@pytest.mark.parametrize("shape", [(1031, 512), (512, 1031), (15, 32768), (1024, 1024)])
+def test_a_large_view_has_the_digest_of_its_copy(shape):
+    matrix = NOISE.view(torch.float32)[: shape[0] * shape[1]].view(shape)
+    for view in (matrix.T, matrix[:, :496].T, matrix[:, ::2], matrix[:1].expand(shape).T):
+        assert digest(view).value == to_bytes(reference_digests([view.view(torch.int32).contiguous()]))
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_kernel_for_the_oldest_processor_gives_the_same_value():
     tensor = NOISE[3:300_000]

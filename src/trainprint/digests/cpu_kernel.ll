@@ -126,7 +126,7 @@ done:
 }
 
 ; Writes to %out the share in the digest of the tensor's bytes from %start, a multiple of 64, to %stop.
-define internal void @digest_range(ptr %tensor, i64 %start, i64 %stop, ptr %out) nounwind {
+define void @digest_range(ptr %tensor, i64 %start, i64 %stop, ptr %out) nounwind {
 entry:
   %padded = alloca $V
   store <4 x i64> zeroinitializer, ptr %out, align 8

@@ -4,11 +4,13 @@ import ctypes
 import os
 from array import array
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from string import Template
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 import torch
 
 from trainprint.digests import value as digest_value
@@ -16,7 +18,10 @@ from trainprint.digests.value import BLOCK_WORDS, DIGEST_BYTES, word_key
 
 _CHUNK_BYTES = 1 << 17
 _THREADED_BYTES = 1 << 18
-_PREFETCH_BYTES_BY_LANES = {4: 16384, 8: 6144}  # Measured on Zen 4, fetching into the second-level cache.
+# One cache line a step. AVX2 takes it as two vectors, which is faster than a loop over one.
+_LANES = 8
+_PREFETCH_BYTES = 6144  # Measured on Zen 4 and Zen 5, fetching into the second-level cache.
+_BAND_ROWS = 64
 _METH_FASTCALL = 0x80
 _FORKED_WITHOUT_EXEC = 0x40
 
@@ -35,7 +40,7 @@ class CpuKernel:
 
     def __init__(self, processor: str | None = None) -> None:
         """Compile the kernel for this CPU, or for the one that LLVM calls `processor`."""
-        self._engine = _compile(processor)
+        self._processor, self._engine = processor, _compile(_digest_source(), processor)
         self._job_address = self._engine.get_function_address("digest_job")
         self._run_job = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._job_address)
         self._run_on_team = _find_torch_team()
@@ -60,8 +65,32 @@ class CpuKernel:
             self._run_job(address)
         return job[2 + 2 * count :].tobytes()
 
+    def digest_transposed(self, address: int, rows: int, columns: int) -> bytes:
+        """Digest a matrix of words that lies column after column, a band of rows at a time, with no copy of it all.
 
-def _compile(processor: str | None) -> Any:
+        `rows` must be a multiple of 16, and `columns` at least 16.
+        """
+        copy_rows, digest_range = self._band_functions
+        band, shares = np.empty((_BAND_ROWS, columns), np.uint32), np.empty((-(-rows // _BAND_ROWS), 4), np.uint64)
+        buffer, share = band.ctypes.data, shares.ctypes.data
+        for first in range(0, rows, _BAND_ROWS):
+            count, start = min(_BAND_ROWS, rows - first), 4 * first * columns
+            copy_rows(address + 4 * first, count, columns, rows, buffer)
+            digest_range(buffer - start, start, start + 4 * count * columns, share + first // _BAND_ROWS * DIGEST_BYTES)
+        return shares[:, :3].sum(axis=0).tobytes() + np.bitwise_xor.reduce(shares[:, 3]).tobytes()
+
+    @cached_property
+    def _band_functions(self) -> tuple[Callable[..., None], Callable[..., None]]:
+        interleaving = ", ".join(f"i32 {place // 2 + place % 2 * 128}" for place in range(256))
+        source = _template("cpu_transpose.ll").substitute(interleaving=interleaving)
+        self._band_engine = _compile(source, self._processor)
+        return (
+            ctypes.CFUNCTYPE(None, *5 * [ctypes.c_int64])(self._band_engine.get_function_address("copy_rows")),
+            ctypes.CFUNCTYPE(None, *4 * [ctypes.c_int64])(self._engine.get_function_address("digest_range")),
+        )
+
+
+def _compile(source: str, processor: str | None) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     for name in ("PyLong_AsVoidPtr", "PyLong_AsLongLong", "PyBytes_FromStringAndSize"):
@@ -70,25 +99,28 @@ def _compile(processor: str | None) -> Any:
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=processor or llvm.get_host_cpu_name(), features=features, opt=2, jit=True
     )
-    module = llvm.parse_assembly(_source(lanes=8 if "+avx512f" in features.split(",") else 4))
-    engine = llvm.create_mcjit_compiler(module, machine)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
     engine.finalize_object()
     return engine
 
 
-def _source(lanes: int) -> str:
-    return Template(Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")).substitute(
-        V=f"<{lanes} x i64>",
-        lanes=lanes,
-        vector_bytes=8 * lanes,
-        lane_numbers=", ".join(f"i64 {lane}" for lane in range(lanes)),
+def _template(name: str) -> Template:
+    return Template(Path(__file__).with_name(name).read_text(encoding="utf-8"))
+
+
+def _digest_source() -> str:
+    return _template("cpu_kernel.ll").substitute(
+        V=f"<{_LANES} x i64>",
+        lanes=_LANES,
+        vector_bytes=8 * _LANES,
+        lane_numbers=", ".join(f"i64 {lane}" for lane in range(_LANES)),
         even_keys=", ".join(f"i64 {word_key(place)}" for place in range(0, BLOCK_WORDS, 2)),
         odd_keys=", ".join(f"i64 {word_key(place)}" for place in range(1, BLOCK_WORDS, 2)),
         splitmix_step=digest_value.SPLITMIX_STEP - (1 << 64),
         splitmix_first=digest_value.SPLITMIX_FIRST - (1 << 64),
         splitmix_second=digest_value.SPLITMIX_SECOND - (1 << 64),
         chunk_bytes=_CHUNK_BYTES,
-        prefetch_bytes=_PREFETCH_BYTES_BY_LANES[lanes],
+        prefetch_bytes=_PREFETCH_BYTES,
     )
 
 

@@ -48,6 +48,8 @@ class HostKernel(Protocol):
 
     def digest_spans(self, spans: Sequence[int]) -> bytes: ...
 
+    def digest_transposed(self, address: int, rows: int, columns: int) -> bytes: ...
+
 
 @cache
 def host_kernel() -> HostKernel | None:

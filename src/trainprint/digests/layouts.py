@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
+from trainprint.digests.logical_bytes import unobserved
+
 if TYPE_CHECKING:
     from trainprint.digests.gpu_launcher import Table
 
@@ -24,6 +26,7 @@ FLOAT_FORMATS = {
 """The dtypes that the device's kernel can measure. Any other has the format 0."""
 in_function_mode = torch._C._is_torch_function_mode_enabled
 _MAX_ELEMENT_BYTES = 16
+_LARGE_MATRIX, _TILE = 1 << 18, 16
 
 
 @dataclass
@@ -111,6 +114,18 @@ def plain_address(tensor: Tensor) -> int:
     except RuntimeError:  # Compressed sparse layouts, mkldnn and torch.func's wrappers have no memory of their own.
         return 0
     return address if has_storage(address, tensor.storage_offset()) else 0
+
+
+def transposed_address(tensor: Tensor) -> int:
+    """Return the address of a large, transposed matrix of words that the CPU's kernel can read in place, or else 0."""
+    if type(tensor) not in PLAIN_TYPES or in_function_mode() or tensor.is_nested or tensor.layout is not torch.strided:
+        return 0
+    if not (tensor.is_cpu and tensor.dim() == 2 and tensor.dtype is torch.float32 and tensor.numel() >= _LARGE_MATRIX):
+        return 0
+    if tensor.size(0) % _TILE or tensor.size(1) < _TILE:
+        return 0
+    with unobserved():
+        return plain_address(tensor.T)
 
 
 def has_storage(address: int, offset: int) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainprint.digests.kernel_choice import device_kernel, host_kernel
-from trainprint.digests.layouts import Group, Layout, plain_address
+from trainprint.digests.layouts import Group, Layout, plain_address, transposed_address
 from trainprint.digests.logical_bytes import logical_bytes, unobserved
 from trainprint.digests.reference import reference_digests
 from trainprint.digests.results import Awaited, HostCopy, Launches
@@ -31,6 +31,8 @@ class DigestQueue:
     def add(self, tensor: Tensor) -> None:
         if address := plain_address(tensor):
             self.add_plain(tensor, address, tensor.nbytes, None if tensor.is_cpu else tensor.device)
+        elif self._host and (address := transposed_address(tensor)):
+            self._parts.append(self._host.digest_transposed(address, *tensor.shape))
         else:
             self.add_many((tensor,))
 

@@ -1,5 +1,6 @@
 """Finds the line of the user's code that led to an event."""
 
+import functools
 import os
 from types import FrameType
 
@@ -26,6 +27,10 @@ def source_line(frame: FrameType | None) -> str | None:
 
 def is_plumbing(frame: FrameType) -> bool:
     """Say whether the frame belongs to Python, torch or trainprint, which always act for someone else."""
-    path = frame.f_code.co_filename
+    return _is_plumbing(frame.f_code.co_filename, str(frame.f_globals.get("__name__")))
+
+
+@functools.lru_cache(4096)
+def _is_plumbing(path: str, module: str) -> bool:
     is_python = path.startswith("<frozen") or (path.startswith(STDLIB_FOLDER) and "site-packages" not in path)
-    return is_python or path.startswith(_OURS) or str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
+    return is_python or path.startswith(_OURS) or module.partition(".")[0] == "torch"

@@ -7,7 +7,6 @@ import torch
 
 from trainprint.digests.layouts import PLAIN_TYPES
 from trainprint.recorder.flag_source import flushes_denormals
-from trainprint.recorder.platform import numeric_variables
 
 _VECTOR_BYTES = 64
 
@@ -26,7 +25,6 @@ def kernel_conditions(tensors: Sequence[torch.Tensor]) -> dict[str, str]:
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "oneDNN flags": [backends.mkldnn.enabled, *(each.fp32_precision for each in onednn)],
         "flushing of denormals": flushes_denormals(),
-        "numeric variables": list(numeric_variables(uses_nccl=False).values()),
     }
     if any(each.is_cuda for each in tensors):
         cudnn, matmul = backends.cudnn, backends.cuda.matmul

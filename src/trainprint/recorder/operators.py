@@ -1,5 +1,6 @@
 """Digests every operator of one step, for `explain`."""
 
+import functools
 import json
 import os
 import sys
@@ -22,6 +23,7 @@ from trainprint.recorder.generators import generator_digests
 from trainprint.recorder.hooks import Hooks
 from trainprint.recorder.kernel_choice import kernel_conditions
 from trainprint.recorder.operator_roles import roles_of
+from trainprint.recorder.platform import numeric_variables
 from trainprint.recorder.recorder import Recorder
 from trainprint.recorder.reproducer import KeptOperator, sample_of
 
@@ -84,6 +86,11 @@ class OperatorTracer(StepTracer):
         # By id, and weak, since a freed tensor's id passes to another.
         self._seen_by_optimizer: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
+    @functools.cached_property
+    def _numeric_variables(self) -> str:
+        """Libraries read these once, so a change in the middle of a step would move no bit."""
+        return str(list(numeric_variables(uses_nccl=False).values()))
+
     def _save(self, path: Path) -> None:
         digests = self._queue.drain()
         values = (digests[start : start + DIGEST_BYTES].hex() for start in range(0, len(digests), DIGEST_BYTES))
@@ -109,7 +116,7 @@ class OperatorTracer(StepTracer):
         phase = self._phase()
         module, source = self._place(phase)
         inputs = list(tensors_among(roles.read(args, kwargs)))
-        conditions = kernel_conditions(inputs)
+        conditions = kernel_conditions(inputs) | {"numeric variables": self._numeric_variables}
         if phase == "optimizer":
             # Its operators read what the one before has just written, and that was digested as an output.
             inputs = [tensor for tensor in inputs if id(tensor) not in self._seen_by_optimizer]

@@ -27,6 +27,8 @@ class Spool:
     def __init__(self, folder: str | Path) -> None:
         self._folder = folder
         self._files: dict[int, io.FileIO] = {}
+        self._ids: list[int] = []
+        self._ids_text = "[]"
 
     @property
     def _file(self) -> io.FileIO:
@@ -37,7 +39,12 @@ class Spool:
         return self._files[pid]
 
     def append(self, block: dict[str, Any]) -> None:
-        line = memoryview(_encode(block).encode() + b"\n")
+        rest = dict(block)
+        # Most steps have the ids of the step before, and hexadecimal digits need no escaping.
+        if (ids := rest.pop("ids")) != self._ids:
+            self._ids, self._ids_text = ids, _encode(ids)
+        digests = rest.pop("digests")
+        line = memoryview(f'{{"ids":{self._ids_text},"digests":"{digests}",{_encode(rest)[1:]}\n'.encode())
         file = self._file
         while line:
             line = line[file.write(line) :]
