@@ -77,7 +77,7 @@ class CpuKernel:
             count, start = min(_BAND_ROWS, rows - first), 4 * first * columns
             copy_rows(address + 4 * first, count, columns, rows, buffer)
             digest_range(buffer - start, start, start + 4 * count * columns, share + first // _BAND_ROWS * DIGEST_BYTES)
-        return shares[:, :3].sum(axis=0).tobytes() + np.bitwise_xor.reduce(shares[:, 3]).tobytes()
+        return np.append(shares[:, :3].sum(axis=0), np.bitwise_xor.reduce(shares[:, 3])).tobytes()
 
     @cached_property
     def _band_functions(self) -> tuple[Callable[..., None], Callable[..., None]]:

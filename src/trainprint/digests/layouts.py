@@ -98,7 +98,7 @@ def likeness_test(*tensors: Tensor) -> Callable[..., bool]:
 
     It compares their dispatch keys too, which tell sparse, nested, conjugate and wrapped tensors from plain ones.
     """
-    guards: Any = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc]
+    guards: Any = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     check: Callable[..., bool] = guards.check
     return check
 
@@ -128,6 +128,7 @@ def transposed_address(tensor: Tensor) -> int:
         return plain_address(tensor.T)
 
 
-def has_storage(address: int, offset: int) -> bool:
+def has_storage(address: int, offset: Any) -> bool:
     """With no storage behind it, as when it is meta or was freed, a tensor's address is just its offset in bytes."""
-    return address > _MAX_ELEMENT_BYTES * offset
+    is_above: bool = address > _MAX_ELEMENT_BYTES * offset
+    return is_above

@@ -78,4 +78,4 @@ def _joined(parts: list[bytes | Awaited]) -> bytes:
 
 
 def _in_order(parts: list[bytes | Awaited], order: np.ndarray) -> bytes:
-    return np.frombuffer(_joined(parts), np.uint8).reshape(-1, DIGEST_BYTES)[order].tobytes()
+    return np.frombuffer(_joined(parts), np.uint8).reshape(-1, DIGEST_BYTES).take(order, axis=0).tobytes()

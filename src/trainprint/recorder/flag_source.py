@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from typing import Any
 
 import torch
 
@@ -20,7 +21,8 @@ _BACKEND_FLAGS = (
 
 
 def flag_statements() -> list[str]:
-    flags = {name: functools.reduce(getattr, name.split("."), torch.backends) for name in _BACKEND_FLAGS}
+    backends: Any = torch.backends
+    flags = {name: functools.reduce(getattr, name.split("."), backends) for name in _BACKEND_FLAGS}
     for dtype in ("fp16", "bf16"):
         name, matmul = f"allow_{dtype}_reduced_precision_reduction", torch.backends.cuda.matmul
         flags[f"cuda.matmul.{name}"] = (getattr(matmul, name), getattr(matmul, f"{name}_split_k"))
@@ -35,7 +37,7 @@ def flag_statements() -> list[str]:
         *(f"torch.backends.{name} = {value!r}" for name, value in flags.items()),
     ]
     if torch.cuda.is_initialized():
-        library = torch.backends.cuda.preferred_blas_library().name.lower()
+        library = backends.cuda.preferred_blas_library().name.lower()
         statements.append(f"torch.backends.cuda.preferred_blas_library({library!r})")
     return statements
 
