@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainprint.cli.output import Commands, add_command, add_group, print_json
+from trainprint.core.imports import quick_imports
 from trainprint.core.text import printable
 
 if TYPE_CHECKING:
@@ -84,7 +85,9 @@ def _with_warnings(handler: _Handler, args: argparse.Namespace) -> int:
     args.output_dir = args.output_dir or Path("outputs", datetime.now().strftime("%Y-%m-%d_%H-%M-%S"))
     warnings: list[str] = []
     try:
-        return handler(args, warnings)
+        # These commands are short, and make no cycles for the garbage collector to find.
+        with quick_imports():
+            return handler(args, warnings)
     finally:
         for warning in warnings[:_MAX_WARNINGS_SHOWN]:
             print(f"trainprint: warning: {printable(warning)}", file=sys.stderr)

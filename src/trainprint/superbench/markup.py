@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from trainprint.core.text import escape_markdown, printable
 
@@ -16,7 +17,7 @@ def heading(text: str, file_format: str) -> str:
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]], file_format: str) -> Iterator[str]:
     """Yield the lines of a table in `file_format`, which is "md" or "html"."""
-    escape = escape_markdown if file_format == "md" else html_text
+    escape = lru_cache(1024)(escape_markdown if file_format == "md" else html_text)
     titles = [escape(title) for title in header]
     body = ([escape(cell) if isinstance(cell, str) else str(cell) for cell in row] for row in rows)
     if file_format == "md":

@@ -68,7 +68,7 @@ class TableBuilder:
             raise UsageError(f"{place}: beyond the limit of {_MAX_ROWS:,} runs, or {_MAX_CELLS:,} runs x metrics.")
         try:
             numbers = array("d", values)
-            is_plain = not (np.abs(numbers) >= 2**53).any()
+            is_plain = not (np.abs(np.frombuffer(numbers)) >= 2**53).any()
         except (TypeError, OverflowError):
             is_plain = False
         if not is_plain:
@@ -139,7 +139,7 @@ def read_data_files(paths: Iterable[Path], builder: TableBuilder) -> None:
 
 
 def _split(record: JsonObject) -> tuple[str, tuple[str, ...], tuple[Any, ...]]:
-    names, values = zip(*record.pairs, strict=True) if record.pairs else ((), ())
+    names, values = record.names, record.values
     if names.count("node") != 1:
         hint = "" if "node" in names else did_you_mean("node", names[:1000])
         raise UsageError(f"{record.place()}: each object needs one 'node', the name of its machine.{hint}")
