@@ -84,6 +84,17 @@ def test_a_planted_flip_names_one_node_which_alone_runs_again_and_the_webhook_he
     assert "Drain 1 (a drill)" in httpx.get(page, auth=("me", PASSWORD), trust_env=False, timeout=120).text
 
 
+def test_a_schedule_probes_a_fleet_with_no_baseline(site):
+    drill = ("fault.step=1", "fault.node=n1", "fault.bit=7")
+    words = ("probing", "workload=probe", "workload.seconds=0", *drill, "schedule.cron='0 3 1 1 *'")
+    assert site("schedule", "apply", *words, "--nodes", "n[1-2]")["outcome"] == "created"
+    (deployment,) = site.read("deployments", deployments={"name": {"any_": ["probing"]}})
+    message = site.finished(site.post(f"deployments/{deployment['id']}/create_flow_run"))["state"]["message"]
+    assert "1 corrupt, 1 match" in message and "Only bit 7 is wrong" in message
+    assert site.alert("Drain n1")["drill"]
+    assert site("schedule", "remove", "probing")["outcome"] == "removed"
+
+
 def test_a_killed_worker_and_an_unknown_node_are_inconclusive_by_the_deadline(site):
     site.processes["n3"].kill()
     site.processes["n3"].wait()
