@@ -9,11 +9,23 @@ if TYPE_CHECKING:
     from trainprint.calls import check, diff, runs, trace
     from trainprint.comparison.runs import compare
     from trainprint.digests.tensors import digest
+    from trainprint.guarded import guard
     from trainprint.metrics.collector import MetricCollector
     from trainprint.recording import record
 
 __version__ = "0.1.0"
-__all__ = ["MetricCollector", "TrainprintError", "check", "compare", "diff", "digest", "record", "runs", "trace"]
+__all__ = [
+    "MetricCollector",
+    "TrainprintError",
+    "check",
+    "compare",
+    "diff",
+    "digest",
+    "guard",
+    "record",
+    "runs",
+    "trace",
+]
 
 # Loaded on first use, so that the command line starts without torch.
 _HOMES = {
@@ -21,6 +33,7 @@ _HOMES = {
     **dict.fromkeys(("check", "diff", "runs", "trace"), "trainprint.calls"),
     "compare": "trainprint.comparison.runs",
     "digest": "trainprint.digests.tensors",
+    "guard": "trainprint.guarded",
     "record": "trainprint.recording",
 }
 

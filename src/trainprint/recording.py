@@ -36,13 +36,15 @@ from trainprint.store.records import Run, new_id
 from trainprint.store.snapshots import drop_snapshots
 from trainprint.store.store import Store
 
+Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+Optimizers = Optimizer | Sequence[Optimizer] | None
 # The user's own SIGTERM handler may have a checkpoint to save, so it waits no longer than this for a snapshot.
 _SNAPSHOT_PATIENCE_SECONDS = 5
 
 
 def record(
-    model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module],
-    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    model: Models,
+    optimizer: Optimizers = None,
     *,
     name: str = "loop",
     store: str | os.PathLike[str] | None = None,
@@ -57,15 +59,7 @@ def record(
     Call `step(loss)` after each optimizer step. `every` records only each Nth step and the last state, `kinds` only
     those kinds, and `first_step` numbers the steps of a resumed training. With several ranks, each stores its own run.
     """
-    if isinstance(model, Mapping):
-        models: list[tuple[str | None, Any]] = list(model.items())
-    else:
-        models = [(None, each) for each in (model if isinstance(model, list | tuple) else [model])]
-    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
-    if not models or not all(isinstance(each, nn.Module) for _, each in models):
-        raise UsageError("model must be a torch.nn.Module, or a list or dict of them")
-    if not all(isinstance(each, Optimizer) for each in optimizers):
-        raise UsageError("optimizer must be a torch optimizer, a list of them, or None")
+    models, optimizers = listed_training(model, optimizer)
     for setting, value in {"every": every, "check_frequency": check_frequency, "first_step": first_step}.items():
         if not isinstance(value, int) or value < 1:
             raise UsageError(f"{setting} must be a whole number from 1, not {value!r}")
@@ -77,7 +71,22 @@ def record(
         raise UsageError("kinds needs at least one kind of tensor")
     node = require_node_name(node or local_node_name())
     plan = Plan("", chosen or list(KINDS), every=every, check_frequency=check_frequency, first_step=first_step)
-    return Recording(models, optimizers, Store(store), plan, str(name), node, chosen)  # type: ignore[arg-type]
+    return Recording(models, optimizers, Store(store), plan, str(name), node, chosen)
+
+
+def listed_training(model: Models, optimizer: Optimizers) -> tuple[list[tuple[str | None, nn.Module]], list[Optimizer]]:
+    """Check the user's arguments, and return the models, each with its label if it has one, and the optimizers."""
+    if isinstance(model, Mapping):
+        models: list[tuple[str | None, Any]] = list(model.items())
+    else:
+        models = [(None, each) for each in (model if isinstance(model, list | tuple) else [model])]
+    optimizers: list[Any]
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
+    if not models or not all(isinstance(each, nn.Module) for _, each in models):
+        raise UsageError("model must be a torch.nn.Module, or a list or dict of them")
+    if not all(isinstance(each, Optimizer) for each in optimizers):
+        raise UsageError("optimizer must be a torch optimizer, a list of them, or None")
+    return models, optimizers
 
 
 class Recording:

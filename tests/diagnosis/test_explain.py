@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import ROOT, SMALL, Cli
-from trainprint.diagnosis.ulps import distance
+from trainprint.digests.ulps import distance
 
 SCRIPT = ROOT / "tests" / "scripts" / "bugs.py"
 

@@ -1,14 +1,11 @@
 """What happens as the script's interpreter starts. It imports neither torch nor NumPy before the script does."""
 
 import atexit
-import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
+from trainprint.attach.imports import call_after_import
 from trainprint.core.plan import JOB_VARIABLE, Plan
 from trainprint.recorder import determinism
 from trainprint.recorder.sources import Sources
@@ -51,35 +48,4 @@ def attach() -> None:
     if sites:
         sites.control_python()
         waiting["numpy"] = sites.control_numpy_arrays
-    for name in [name for name in waiting if name in sys.modules]:
-        waiting.pop(name)()
-    sys.meta_path.insert(0, _AfterImport(waiting))
-
-
-class _AfterImport:
-    """A finder that finds nothing itself, and calls back once a module has been imported."""
-
-    def __init__(self, waiting: dict[str, Callable[[], None]]) -> None:
-        self._waiting = waiting
-        self._searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self._waiting or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is None or spec.loader is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_then_call(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == name and (callback := self._waiting.pop(name, None)):
-                callback()
-
-        loader.exec_module = execute_then_call
-        return spec
+    call_after_import(waiting)

@@ -61,6 +61,10 @@ def _explain(args: argparse.Namespace) -> int:
         raise UsageError(
             f"run {run.run} is of the probe, which names a wrong operator by itself: trainprint show {run.run}"
         )
+    if run.guard:
+        raise UsageError(
+            f"run {run.run} is of a guarded job, whose verdict names the operator by itself: trainprint show {run.run}"
+        )
     with scratch_folder() as scratch:
         replayer = Replayer(store, Store(scratch), args.script)
         if args.save_step is not None:

@@ -23,6 +23,7 @@ _COMMAND_MODULES: list[str] = [
     "check",
     "diff",
     "diagnose",
+    "guard",
     "selftest",
     "runs",
     "baseline",

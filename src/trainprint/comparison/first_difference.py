@@ -13,9 +13,9 @@ from trainprint.comparison.alignment import StepPair
 from trainprint.comparison.batches import how_batches_differ
 from trainprint.comparison.step_settings import setting_that_explains
 from trainprint.comparison.trace import Trace
-from trainprint.core.places import MIN_ELEMENTS_FOR_A_FLIP, Divergence, Flip
+from trainprint.core.places import Divergence, Flip
 from trainprint.core.plan import UNSEEN_ACTIVATION_NOTES
-from trainprint.digests.value import Digest, Location, locate
+from trainprint.digests.value import Digest, Location, classify_flip, locate
 from trainprint.store.records import Run
 
 Row = dict[str, Any]
@@ -74,17 +74,6 @@ def final_difference(pair: StepPair, expected: Trace, actual: Trace, rank: int) 
     return replace(
         found, origin="unrecorded", explanation=explanation, moment=(pair.step + 1, math.inf, found.moment[2])
     )
-
-
-def classify_flip(digest: Digest, location: Location) -> Flip | None:
-    """Return None unless exactly one bit of one element differs."""
-    if location.bit is None:
-        return None
-    if "float" not in digest.dtype or math.prod(digest.shape) < MIN_ELEMENTS_FOR_A_FLIP:
-        return Flip.WEAK
-    if location.bit > 0:
-        return Flip.CLEAR
-    return Flip.LOWEST_BIT if digest.dtype in ("float32", "float64") else Flip.WEAK
 
 
 def row_digest(row: Row) -> Digest:

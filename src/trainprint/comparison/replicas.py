@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainprint.comparison.alignment import merge_steps
-from trainprint.comparison.first_difference import classify_flip, row_digest
+from trainprint.comparison.first_difference import row_digest
 from trainprint.comparison.trace import Trace
 from trainprint.core.places import Divergence, ReplicaSplit
-from trainprint.digests.value import Digest, Location, locate
+from trainprint.digests.value import Digest, Location, classify_flip, locate
 
 _Key = tuple[str, str]
 

@@ -66,6 +66,10 @@ class WorkloadSpec(dict[str, Any]):
         return bool(self.get("known_answers"))
 
     @property
+    def needs_no_baseline(self) -> bool:
+        return self.is_probe or bool(self.get("guarded"))
+
+    @property
     def is_strict(self) -> bool:
         return self.get("determinism") == "strict"
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from trainprint.comparison.operators import Alignment, Suspect, describe_place, is_same_computation, unequal_conditions
 from trainprint.comparison.runs import compare_lined_up, compare_stored
 from trainprint.core.errors import EvidenceError, StoreError
+from trainprint.core.operators import Distance, Operator
 from trainprint.core.places import Divergence
 from trainprint.diagnosis.replay import Replay, Replayer
-from trainprint.diagnosis.ulps import Distance, distance
+from trainprint.digests.ulps import distance
 from trainprint.store.baselines import Baselines
 from trainprint.store.index import equals
 from trainprint.store.operators import add_traced_step, read_traced_step
@@ -21,18 +22,6 @@ from trainprint.store.traces import StoredTrace
 # Two replays of a race can agree by chance.
 _TRIES = 3
 _OUTSIDE_OPERATORS = ("data", "initial_state", "generator", "settings")
-
-
-@dataclass(frozen=True)
-class Operator:
-    name: str
-    phase: str
-    module: str | None
-    source: str | None
-    input_shapes: list[list[int]]
-    output_shape: list[int]
-    dtype: str
-    difference: Distance | None = None
 
 
 @dataclass(frozen=True)

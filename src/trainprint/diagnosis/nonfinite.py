@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from trainprint.comparison.operators import Row, describe_place
+from trainprint.core.operators import Operator
 from trainprint.core.places import FirstNonfinite, describe_first_nonfinite, step_of_nonfinite_loss
 from trainprint.core.text import counted
-from trainprint.diagnosis.explain import Explanation, Operator
+from trainprint.diagnosis.explain import Explanation
 from trainprint.diagnosis.replay import Replay, Replayer
 from trainprint.store.records import Run
 

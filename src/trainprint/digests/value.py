@@ -10,6 +10,8 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from trainprint.core.places import MIN_ELEMENTS_FOR_A_FLIP, Flip
+
 DIGEST_BYTES = 32
 BLOCK_WORDS = 1024
 SPLITMIX_STEP = 0x9E3779B97F4A7C15
@@ -93,6 +95,17 @@ def locate(expected: Digest, actual: Digest) -> Location:
     if highest // (item_bytes * 8) != element or element >= elements:
         return Location()
     return Location(_unravel(element, expected.shape), bit if lowest == highest else None)
+
+
+def classify_flip(digest: Digest, location: Location) -> Flip | None:
+    """Return None unless exactly one bit of one element differs."""
+    if location.bit is None:
+        return None
+    if "float" not in digest.dtype or math.prod(digest.shape) < MIN_ELEMENTS_FOR_A_FLIP:
+        return Flip.WEAK
+    if location.bit > 0:
+        return Flip.CLEAR
+    return Flip.LOWEST_BIT if digest.dtype in ("float32", "float64") else Flip.WEAK
 
 
 def _pairs_that_explain(plain: int, indexed: int, keyed: int, flipped: int, pairs: int) -> Iterator[int]:

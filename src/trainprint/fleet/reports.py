@@ -70,11 +70,12 @@ def read_reports(
         for number, run in enumerate(readable_in_threads(store.run, ids, problems), 1):
             progress(number, len(ids))
             read.append(run := _without_bulk(run))
-            is_trial = (run.dry or bool(run.workload.get("remedies"))) and not run.device_fault
+            is_trial = bool(run.dry or run.workload.get("remedies") or run.guard) and not run.device_fault
             if (
                 not is_trial
                 and run.run not in imported
                 and run.rerun_of is None
+                and run.guard is None
                 and run.workload.get("determinism") != "off"
             ):
                 last_runs |= dict.fromkeys(run.nodes, run.run)

@@ -8,7 +8,6 @@ import json
 import os
 import select
 import shutil
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -17,16 +16,14 @@ from typing import Any
 
 from trainprint.core.errors import TrainprintError
 from trainprint.core.files import atomic_write
-from trainprint.core.plan import JOB_VARIABLE
 from trainprint.core.progress import announce
+from trainprint.ingest.side_process import start_side_process
 
 _DRAFT = "draft.json"
 _FIRST_PAUSE_SECONDS, _LONG_PAUSE_SECONDS = 5, 60
 _PAUSE_PER_AGE = 0.1
 # Each snapshot reads the whole spool. A pause of 20 times its cost keeps that under 5% of one core.
 _PAUSE_PER_COST = 20
-# A scheduler sends SIGTERM to every process of a job, and this one must outlive the training.
-_IGNORING_SIGNALS = 'trap "" HUP INT TERM; exec "$@"'
 
 
 class Publisher:
@@ -34,18 +31,7 @@ class Publisher:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        command = [sys.executable, "-P", "-m", "trainprint.ingest.publisher", str(folder), str(os.getpid())]
-        variables = {name: value for name, value in os.environ.items() if name != JOB_VARIABLE}
-        # The user's program may have found trainprint by adding to sys.path.
-        variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in sys.path if path)
-        self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _IGNORING_SIGNALS, "trainprint-publisher", *command],
-            env=variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._process = start_side_process("trainprint.ingest.publisher", str(folder), str(os.getpid()))
 
     def describe(self, store: str, draft: dict[str, Any]) -> None:
         """Say where the run goes, and give the JSON form of what is known of it."""

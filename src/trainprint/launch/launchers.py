@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from trainprint.attach.variables import attaching_variables
 from trainprint.core import nccl
 from trainprint.core.errors import UsageError
 from trainprint.core.job_dir import LAYOUT, JobDir, Layout
@@ -18,7 +19,6 @@ from trainprint.launch.processes import SCRIPT_GRACE_SECONDS, Launch
 from trainprint.launch.rank_supervisor import child_command, supervisor_command
 from trainprint.launch.ranks import LAUNCHER_LOG, Launcher
 
-_ATTACH_FOLDER = Path(__file__).parent.parent / "attach" / "startup"
 SCRIPT_LOG = "script.log"
 Changes = Mapping[str, str | None]
 """Environment variables to set. None unsets one."""
@@ -94,9 +94,7 @@ def launch_script(settings: Settings, plan: Plan, variables: dict[str, str]) -> 
     folder = Path(plan.folder)
     run_dir = folder / "run_dir"
     run_dir.mkdir()
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ATTACH_FOLDER), os.environ.get("PYTHONPATH")]))
-    # This finds `python` and `torchrun` if the virtual environment is not activated. The user's folders come first.
-    variables["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    variables |= attaching_variables()
     command = [word.replace("{run_dir}", str(run_dir)) for word in settings.script]
     return Launch(command, folder, variables, log=SCRIPT_LOG, grace_seconds=SCRIPT_GRACE_SECONDS)
 

@@ -3,6 +3,7 @@
 import functools
 import os
 from types import FrameType
+from typing import Any
 
 from trainprint.recorder.packages import STDLIB_FOLDER
 
@@ -23,6 +24,13 @@ def source_line(frame: FrameType | None) -> str | None:
             fallback = fallback or f"{path}:{frame.f_lineno}"
         frame = frame.f_back
     return fallback
+
+
+def running_module(frame: FrameType | None) -> Any:
+    """Return the innermost `nn.Module` that is being called, or None."""
+    while frame and frame.f_code.co_name != "_call_impl":
+        frame = frame.f_back
+    return frame and frame.f_locals.get("self")
 
 
 def is_plumbing(frame: FrameType) -> bool:

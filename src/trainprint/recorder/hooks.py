@@ -8,14 +8,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from trainprint.core.plan import GRAPH_NOTE
 from trainprint.digests.logical_bytes import unobserved
@@ -23,8 +21,8 @@ from trainprint.recorder import torch_internals
 from trainprint.recorder.graphs import Capture, graph_classes
 from trainprint.recorder.local_gradients import LocalGradients
 from trainprint.recorder.names import Model, unwrap
-from trainprint.recorder.nesting import tensors_in
 from trainprint.recorder.recorder import Recorder
+from trainprint.recorder.step_hooks import Arguments, StepHooks
 from trainprint.recorder.torch_internals import (
     compiler_callback,
     graph_task_id,
@@ -33,17 +31,15 @@ from trainprint.recorder.torch_internals import (
     never_compiled,
 )
 
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-
-class Hooks:
+class Hooks(StepHooks):
     """With `after_step`, it finds the models, optimizers and losses itself, and each optimizer step ends a step.
 
     Without, it watches only what the recorder has been given, and the caller ends the steps.
     """
 
     def __init__(self, recorder: Recorder, after_step: Callable[[], None] | None = None) -> None:
-        self.active = True
+        super().__init__()
         self.stack: list[str] = []
         """The names of the modules that are running, outermost first."""
         self._recorder = recorder
@@ -51,33 +47,19 @@ class Hooks:
         self._thread: int | None = None
         self._is_fork = False
         self._calls = 0
-        self._stepping: list[Optimizer] = []
-        self._in_closure = False
-        self._optimizer_steps = 0
-        self._unscaled: list[torch.Tensor] = []
         self._local_gradients = LocalGradients(recorder)
         self._capture: Capture | None = None
         self._captures: weakref.WeakKeyDictionary[Any, Capture] = weakref.WeakKeyDictionary()
-        self._undo = ExitStack()
         self._undo.callback(self._local_gradients.remove)
 
-    @property
-    def phase(self) -> str:
-        """Return "forward" or "optimizer". It is not valid during a backward pass."""
-        return "optimizer" if self._stepping and not self._in_closure else "forward"
-
     def install(self) -> None:
+        super().install()
         self._wrap(nn.Module, "__call__", self._module_call)
-        self._wrap(torch.autograd, "backward", self._backward)
-        self._wrap(torch.amp.GradScaler, "scale", self._scale)
-        self._wrap(torch.amp.GradScaler, "step", self._scaler_step)
         self._wrap(torch_internals.LoaderIterator, "__next__", self._next_batch)
         for graph in graph_classes():
             self._wrap(graph, "capture_begin", self._capture_begin)
             self._wrap(graph, "capture_end", self._capture_end)
             self._wrap(graph, "replay", self._replay)
-        self._undo.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
-        self._undo.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
         for setter in ("use_deterministic_algorithms", "set_deterministic_debug_mode"):
             self._wrap(
                 torch, setter, partial(self._recorder.flags.watching, has_started=lambda: self._recorder.started)
@@ -85,8 +67,8 @@ class Hooks:
         _INSTALLED.add(self)
 
     def remove(self) -> None:
-        self.active, self._capture = False, None
-        self._undo.close()
+        self._capture = None
+        super().remove()
 
     def after_fork(self) -> None:
         """Stop watching in a fork of a recording process, which is a data worker. An earlier fork may be a rank."""
@@ -108,17 +90,6 @@ class Hooks:
 
     def _backward_ends(self) -> None:
         """Run after a backward pass that `_backward_begins` was told of."""
-
-    def _wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-        original = getattr(owner, name)
-        wrapper = never_compiled(callees=False)(make(original))
-        setattr(owner, name, wrapper)
-
-        @self._undo.callback
-        def restore() -> None:
-            # If somebody has wrapped it since, ours stays in place, switched off.
-            if getattr(owner, name) is wrapper:
-                setattr(owner, name, original)
 
     def _module_call(self, original: Any) -> Any:
         is_compiling, this_thread = torch.compiler.is_compiling, threading.get_ident
@@ -178,23 +149,13 @@ class Hooks:
         self.active = self.active and torch.utils.data.get_worker_info() is None
         return not self.active
 
-    def _enter_model(self, module: nn.Module, name: str, model: Model, arguments: _Arguments) -> bool:
+    def _enter_model(self, module: nn.Module, name: str, model: Model, arguments: Arguments) -> bool:
         self._thread = threading.get_ident()
         self._work_begins()
         evaluating = not module.training and not torch.is_grad_enabled()
         self._recorder.enter_model(model, name, evaluating, *arguments)
         self._local_gradients.watch(model)
         return evaluating
-
-    def _backward(self, original: Any) -> Any:
-        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            is_watched = not torch.compiler.is_compiling() and self._before_backward(tensors)
-            result = original(tensors, *args, **kwargs)
-            if is_watched:
-                self._after_backward()
-            return result
-
-        return backward
 
     @never_compiled(callees=True)
     def _before_backward(self, tensors: Any) -> bool:
@@ -205,17 +166,10 @@ class Hooks:
             self._capture.see_backward(self._take_losses(tensors))
         if not self.active or graph_task_id() != -1 or inside_functorch() or self._in_data_worker():
             return False
-        if not self._in_closure:
-            # These are left over from a step that raised, if the script caught that and went on.
-            self._stepping.clear()
         losses = self._take_losses(tensors)
         self._backward_begins(losses)
         self._recorder.before_backward(losses, record_losses=self._after_step is not None)
         return True
-
-    def _take_losses(self, tensors: Any) -> list[torch.Tensor]:
-        losses, self._unscaled = self._unscaled or [tensor for _, tensor in tensors_in(tensors)], []
-        return losses
 
     @never_compiled(callees=True)
     def _after_backward(self) -> None:
@@ -278,91 +232,29 @@ class Hooks:
         else:
             recorder.observe(recorder.watches.loaders.see_batch, recorder.step, iterator, batch)
 
-    def _scale(self, original: Any) -> Any:
-        def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-            if not torch.compiler.is_compiling() and (self.active or self._capture):
-                self._unscaled = [tensor for _, tensor in tensors_in(outputs)]
-            return original(scaler, outputs)
+    @property
+    def _wants_losses(self) -> bool:
+        return self.active or self._capture is not None
 
-        return scale
+    def _see_loss_scaling(self, scaler: torch.amp.GradScaler) -> None:
+        if settings := self._recorder.watches.settings:
+            with unobserved():
+                settings.see_loss_scale(scaler.get_scale())
 
-    def _scaler_step(self, original: Any) -> Any:
-        def step(scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return original(scaler, optimizer, *args, **kwargs)
-            before = self._optimizer_steps
-            if self.active and scaler.is_enabled() and (settings := self._recorder.watches.settings):
-                with unobserved():
-                    settings.see_loss_scale(scaler.get_scale())
-            result = original(scaler, optimizer, *args, **kwargs)
-            if self._optimizer_steps == before:
-                # Loss scaling skipped the step. It counts all the same.
-                self._optimizer_begins(optimizer, None)
-                self._optimizer_ends(optimizer, is_skipped=True)
-            return result
-
-        return step
-
-    @never_compiled(callees=False)
-    def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | None:
-        if torch.compiler.is_compiling():
-            # torch's own optimizers break the graph around their step anyway. This makes our hooks run outside it.
-            if type(optimizer).__module__.startswith("torch.optim."):
-                torch_internals.break_graph()
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        watched_closure = self._optimizer_begins(optimizer, closure if callable(closure) else None)
-        if watched_closure is None:
-            return None
-        if len(args) > 1:
-            return (args[0], watched_closure, *args[2:]), kwargs
-        return args, kwargs | {"closure": watched_closure}
-
-    @never_compiled(callees=False)
-    def _after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._optimizer_ends(optimizer)
-
-    @never_compiled(callees=True)
-    def _optimizer_begins(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Callable[[], Any] | None:
-        """Record the gradients. A closure computes them inside the step, so it is returned wrapped instead."""
-        recorder = self._recorder
-        if not (self._after_step or self._stepping or optimizer in recorder.optimizers):
-            return None
+    def _watches_step(self, optimizer: Optimizer) -> bool:
+        if not (self._after_step or self._stepping or optimizer in self._recorder.optimizers):
+            return False
         if not self.active:
             self.notice_training_in_fork()
             if self._capture:
                 self._capture.optimizers[optimizer] = None
-            return None
-        self._stepping.append(optimizer)
-        # super().step() and optimizers that wrap others fire the hooks again.
-        if len(self._stepping) > 1:
-            return None
-        if closure is None:
-            recorder.add_gradients(optimizer)
-            return None
+        return self.active
 
-        def watched_closure() -> Any:
-            self._in_closure = True
-            try:
-                loss = closure()
-            finally:
-                self._in_closure = False
-            recorder.add_gradients(optimizer)
-            return loss
+    def _gradients_are_ready(self, optimizer: Optimizer) -> None:
+        self._recorder.add_gradients(optimizer)
 
-        return watched_closure
-
-    @never_compiled(callees=True)
-    def _optimizer_ends(self, optimizer: Optimizer, *, is_skipped: bool = False) -> None:
-        if not self.active or optimizer not in self._stepping:
-            return
-        self._stepping.pop()
-        if self._stepping:
-            return
-        self._optimizer_steps += 1
-        # A fused optimizer is told of an overflow, and skips the step itself.
-        self._recorder.after_update(optimizer, is_skipped=is_skipped or bool(vars(optimizer).get("found_inf")))
+    def _weights_are_updated(self, optimizer: Optimizer, *, is_skipped: bool) -> None:
+        self._recorder.after_update(optimizer, is_skipped=is_skipped)
         if self._after_step:
             self._recorder.optimizers = [optimizer]
             self._recorder.end_step()

@@ -51,7 +51,7 @@ class NonfiniteTracer(StepTracer):
         kwargs, roles = kwargs or {}, roles_of(func)
         if self._pid != os.getpid() or self._recorder.is_capturing:
             return func(*args, **kwargs)
-        phase = self._phase()
+        phase = self._hooks.phase
         module, source = self._place(phase)
         row: Origin = {"operator": str(func), "phase": phase, "module": module, "source": source}
         if roles.skipped:

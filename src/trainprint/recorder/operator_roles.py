@@ -18,11 +18,14 @@ _WORKSPACE_OUTPUTS = {
     "cudnn_batch_norm": {3},
     "_cudnn_init_dropout_state": {0},
 }
-_WORKSPACE_ARGUMENTS = ("workspace", "log_alpha", "reserve", "reserveSpace", "dropout_state")
+WORKSPACE_ARGUMENTS = ("workspace", "log_alpha", "reserve", "reserveSpace", "dropout_state")
 # Fused attention hands its generator's state to its backward pass in these. Without dropout it never fills them.
 _ATTENTION_STATE = ("rng_state", "unused", "philox_seed", "philox_offset", "debug_attn_mask")
 # Their schemas do not say that they update the running statistics in place.
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+_BATCH_NORMS = (
+    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+    *("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
+)
 # These say where a result is kept, and a replay may get another device.
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
 
@@ -41,22 +44,22 @@ class Roles:
 
     def settings(self, args: Any, kwargs: dict[str, Any]) -> dict[str, str]:
         """Return the scalars, flags and sizes as text, and say which of the optional tensors are given."""
-        named = self.defaults | self._named(args, kwargs)
+        named = self.defaults | self.named(args, kwargs)
         return {name: _as_text(value) for name, value in named.items() if name not in _PLACEMENT}
 
     def read(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        return [value for name, value in self._named(args, kwargs).items() if name not in self.unread]
+        return [value for name, value in self.named(args, kwargs).items() if name not in self.unread]
 
     def written(self, args: Any, kwargs: dict[str, Any], result: Any) -> list[Any]:
         """Return the operator's results, and then what it changes in place. A foreach operator has no result."""
         results = result if isinstance(result, tuple) else (result,)
         outputs = [value for position, value in enumerate(results) if position not in self.undefined_outputs]
         if self.mutated:
-            named = self._named(args, kwargs)
+            named = self.named(args, kwargs)
             outputs += [named.get(name) for name in self.mutated if not any(named.get(name) is o for o in outputs)]
         return outputs
 
-    def _named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.names, args, strict=False)) | kwargs
 
 
@@ -78,7 +81,7 @@ def roles_of(operator: Any) -> Roles:
         allocates=name.startswith(("empty", "new_empty")),
         random=random,
         names=tuple(each.name for each in arguments),
-        unread=frozenset([*overwritten, *templates, *_WORKSPACE_ARGUMENTS, *unfilled]),
+        unread=frozenset([*overwritten, *templates, *WORKSPACE_ARGUMENTS, *unfilled]),
         mutated=tuple(mutated),
         undefined_outputs=frozenset([*_WORKSPACE_OUTPUTS.get(name, ()), *undefined]),
         defaults={each.name: each.default_value for each in arguments if each.has_default_value()},

@@ -63,9 +63,6 @@ class StepTracer(TorchDispatchMode):
     def _save(self, path: Path) -> None:
         raise NotImplementedError
 
-    def _phase(self) -> str:
-        return "backward" if torch_internals.graph_task_id() != -1 else self._hooks.phase
-
     def _place(self, phase: str) -> tuple[str | None, str | None]:
         """Return the module and the source line. A backward operator has those of its forward operator."""
         if phase == "backward":
@@ -113,7 +110,7 @@ class OperatorTracer(StepTracer):
                     settings = ", ".join(f"{name}={value}" for name, value in named if name != "self")
                     self._views.append((f"{func}({settings})", source))
             return result
-        phase = self._phase()
+        phase = self._hooks.phase
         module, source = self._place(phase)
         inputs = list(tensors_among(roles.read(args, kwargs)))
         conditions = kernel_conditions(inputs) | {"numeric variables": self._numeric_variables}

@@ -23,15 +23,19 @@ class Replication:
         self._wrappers.add(wrapper)
 
     def add(self, parameters: Named) -> None:
-        if not (dist.is_available() and dist.is_initialized()):
-            return
-        under_ddp = self._ranks_under_ddp()
-        for name, parameter in parameters:
-            ranks = (
-                _ranks_with_same_shard(parameter) if hasattr(parameter, "placements") else under_ddp.get(id(parameter))
-            )
-            if ranks and len(ranks) > 1:
+        for (name, _), ranks in zip(parameters, self.ranks_of([each for _, each in parameters]), strict=True):
+            if len(ranks) > 1:
                 self._groups[ranks].add(name)
+
+    def ranks_of(self, weights: list[torch.Tensor]) -> list[tuple[int, ...]]:
+        """Return, for each weight, the ranks that must hold the same bits of it."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return [() for _ in weights]
+        under_ddp = self._ranks_under_ddp()
+        return [
+            _ranks_with_same_shard(each) if hasattr(each, "placements") else under_ddp.get(id(each), ())
+            for each in weights
+        ]
 
     def to_json(self) -> list[dict[str, Any]]:
         return [{"ranks": list(ranks), "weights": sorted(names)} for ranks, names in self._groups.items()]

@@ -11,11 +11,12 @@ from trainprint.core.plan import NUMERIC_VARIABLES
 from trainprint.digests.logical_bytes import logical_bytes, unobserved
 from trainprint.recorder.flag_source import flag_statements
 from trainprint.recorder.nesting import tensors_in
+from trainprint.recorder.tensor_copies import copy_with_layout, is_dense
 
 SAMPLED_ELEMENTS = 1024
-_SCRIPT = '''"""Runs {operator} again on saved inputs. Needs only torch: python reproduce.py [REPEATS]
+_SETUP = '''"""Runs {operator} again on saved inputs. Needs only torch: python reproduce.py [REPEATS]
 
-Saved with torch {version}. Exits 1 if the results vary, or are not the saved result.
+Saved with torch {version}. Exits 1 if {failure}.
 """
 
 import os
@@ -30,9 +31,12 @@ import torch
 {flags}
 
 
-def run():
+def run(rolled_dims=()):
     saved = torch.load(Path(__file__).with_name("inputs.pt"), weights_only=True)
     tensors = saved["tensors"]
+    for tensor, dims in zip(tensors, rolled_dims):
+        for dim in dims:
+            tensor.copy_(tensor.roll(1, dim))
     {restore_generator}
     args = [{args}]
     kwargs = {{{kwargs}}}
@@ -51,7 +55,8 @@ def is_among(result, results):
 
 
 repeats = int(sys.argv[1]) if len(sys.argv) > 1 else 20
-results = []
+'''
+_REPEATED = """results = []
 for _ in range(repeats):
     if not is_among(result := bits(run()), results):
         results.append(result)
@@ -59,7 +64,14 @@ saved_result = bits(torch.load(Path(__file__).with_name("outputs.pt"), weights_o
 print(f"torch {{torch.__version__}}: {{len(results)}} different result(s) in {{repeats}} runs of {operator}")
 print("The saved result is", "among them." if is_among(saved_result, results) else "not among them.")
 sys.exit(0 if len(results) == 1 and is_among(saved_result, results) else 1)
-'''
+"""
+_ROLLED = """failures = 0
+for _ in range(repeats):
+    (plain,), (rolled,) = run(), run({rolled_dims})
+    failures += not torch.equal(bits([plain.roll([1] * plain.dim(), list(range(plain.dim())))]), bits([rolled]))
+print(f"torch {{torch.__version__}}: a sum depended on its place in the result in {{failures}} of {{repeats}} runs")
+sys.exit(1 if failures else 0)
+"""
 
 
 class KeptOperator:
@@ -76,14 +88,24 @@ class KeptOperator:
         self._generator = (torch if on_cpu else torch.get_device_module(self._device)).get_rng_state()
 
     def save(self, folder: Path, outputs: list[torch.Tensor], result: Any) -> None:
+        failure = "the results vary, or are not the saved result"
+        self._save(folder, _REPEATED, failure=failure, outputs=self._expression_for(outputs, result))
+        with unobserved():
+            torch.save([each.detach().clone() for each in outputs], folder / "outputs.pt")
+            for position, each in enumerate(outputs):
+                (folder / f"output-{position}.bin").write_bytes(bytes_of(each))
+
+    def save_rolled(self, folder: Path, rolled_dims: list[list[int]]) -> None:
+        """Save a matrix product whose result must only move when these dimensions of its operands are rolled."""
+        failure = "rolling the rows and columns changes a sum"
+        self._save(folder, _ROLLED, failure=failure, outputs="[result]", rolled_dims=rolled_dims)
+
+    def _save(self, folder: Path, test: str, **fields: Any) -> None:
         folder.mkdir(exist_ok=True)
         with unobserved():
             torch.save({"tensors": self._tensors, "generator": self._generator}, folder / "inputs.pt")
-            torch.save([each.detach().clone() for each in outputs], folder / "outputs.pt")
-            for position, each in enumerate(outputs):
-                (folder / f"output-{position}.bin").write_bytes(_bytes_of(each))
         module = "torch" if self._device.type == "cpu" else f"torch.{self._device.type}"
-        script = _SCRIPT.format(
+        script = (_SETUP + test).format(
             operator=self._operator,
             version=torch.__version__,
             variables={name: os.environ[name] for name in NUMERIC_VARIABLES if name in os.environ},
@@ -91,7 +113,7 @@ class KeptOperator:
             restore_generator=f'{module}.set_rng_state(saved["generator"])',
             args=self._args,
             kwargs=self._kwargs,
-            outputs=self._expression_for(outputs, result),
+            **fields,
         )
         (folder / "reproduce.py").write_text(script)
 
@@ -103,7 +125,7 @@ class KeptOperator:
     def _source(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):
             self._originals.append(value)
-            self._tensors.append(_copy_with_strides(value))
+            self._tensors.append(_copy(value))
             return f"tensors[{len(self._tensors) - 1}]"
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(self._source, value))}]"
@@ -119,17 +141,13 @@ def sample_of(tensor: torch.Tensor) -> str | None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         return None
     with unobserved():
-        return _bytes_of(tensor.reshape(-1)[:: max(1, tensor.numel() // SAMPLED_ELEMENTS)][:SAMPLED_ELEMENTS]).hex()
+        return bytes_of(tensor.reshape(-1)[:: max(1, tensor.numel() // SAMPLED_ELEMENTS)][:SAMPLED_ELEMENTS]).hex()
 
 
-def _bytes_of(tensor: torch.Tensor) -> bytes:
+def bytes_of(tensor: torch.Tensor) -> bytes:
     return logical_bytes(tensor).reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
 
 
-def _copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
-    """Copy a tensor with its layout, since the layout chooses the kernel and so the bits."""
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
     with unobserved():
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
-            return tensor.detach().clone()
-        storage = tensor.untyped_storage().clone()
-        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return copy_with_layout(tensor) if is_dense(tensor) else tensor.detach().clone()

@@ -11,6 +11,7 @@ from trainprint.digests.layouts import FLOAT_FORMATS, PLAIN_TYPES, Layout, plain
 from trainprint.digests.logical_bytes import unobserved
 from trainprint.digests.results import Awaited, HostCopy, Launches
 from trainprint.recorder import torch_internals
+from trainprint.recorder.tensor_copies import in_memory_order
 
 TensorStats = tuple[float, int]
 """A tensor's norm, and the number of its values that are NaN or infinite."""
@@ -79,12 +80,8 @@ def _flat_view(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     tensor = torch_internals.local_shard(tensor)
     if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested:
-        tensor = tensor if tensor.is_contiguous() else _in_memory_order(tensor)
+        tensor = in_memory_order(tensor)
     return tensor if plain_address(tensor) else None
-
-
-def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def _stats_of(tensor: torch.Tensor) -> TensorStats | HostCopy | None:

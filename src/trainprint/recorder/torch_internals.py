@@ -18,6 +18,8 @@ is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 compiler_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
 """None, except below a call to something that torch.compile made."""
 
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
+
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 CONVERTING_METHOD = "_apply"
 """The method of a module that `to`, `half`, `to_empty` and the like all go through."""
@@ -51,6 +53,18 @@ def running_node_number() -> int:
 def running_node_name() -> str | None:
     node: Any = torch._C._current_autograd_node()
     return None if node is None else str(node.name())
+
+
+def is_only_tracing() -> bool:
+    """Say whether operators are being traced or captured into a graph, and so may compute nothing now."""
+    if is_jit_tracing() or any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def default_store() -> Any:
+    """Return the key-value store through which the ranks of the default process group found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def break_graph() -> None:

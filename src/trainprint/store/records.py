@@ -14,6 +14,7 @@ import pyarrow as pa
 from trainprint.core.context import Context
 from trainprint.core.diff_result import Diff
 from trainprint.core.findings import Finding, not_ignored
+from trainprint.core.guard_result import GuardResult
 from trainprint.core.places import (
     Device,
     DeviceFault,
@@ -186,6 +187,8 @@ class Run(Record):
     probe: ProbeResult | None = None
     failed_nodes: list[str] = field(default_factory=list)
     """Where the ranks ran that crashed or hung first. A node that was cut off has no entry in `ranks`."""
+    guard: GuardResult | None = None
+    """It is set for a live job that was guarded. Such a run has no trace."""
 
     COLUMNS: ClassVar[dict[str, Any]] = {
         "run": pa.string(),
@@ -213,6 +216,7 @@ class Run(Record):
         "first_nonfinite": Json(FirstNonfinite.from_json),
         "device_fault": Json(DeviceFault.from_json),
         "probe": Json(ProbeResult.from_json),
+        "guard": Json(GuardResult.from_json),
         "findings": Json(Finding.list_from_json),
     }
 
@@ -269,6 +273,8 @@ class Run(Record):
         """Why this run cannot be a baseline, or None if it can."""
         if self.workload.is_probe:
             return "it is a run of the probe, whose right answers are known"
+        if self.guard:
+            return "it is a guarded job, which has no fingerprint"
         if self.device_fault:
             return "its device showed a fault"
         if not self.complete:

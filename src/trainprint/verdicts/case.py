@@ -100,6 +100,7 @@ class Case:
             drift_is_allowed=policy.check.allow_drift and self.why_drift_is_refused() is None,
             replica_blame=self.split.blame if self.split else Blame.ONE_NODE,
             has_known_answers=run.workload.is_probe,
+            guard=run.guard,
             fault_is_shared=bool((fault := self.subject.run.device_fault) and fault.is_shared),
             circumstances=self._circumstances() if run.is_users_code else None,
         )
@@ -190,7 +191,7 @@ class Case:
 
 def examine(group: Group, attempt: Attempt) -> Case:
     """Compare a run and its reruns with their reference, and with each other."""
-    if attempt.run.workload.is_probe or any(run.device_fault for run in attempt.runs):
+    if attempt.run.workload.needs_no_baseline or any(run.device_fault for run in attempt.runs):
         alone = [_examine_alone(group, attempt, run) for run in attempt.runs]
         return Case(group, attempt, Reference(Relation.MISSING, Trust.OWN), alone)
     damage = group.damage

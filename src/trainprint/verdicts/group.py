@@ -212,7 +212,7 @@ def _identity(run: Run) -> str:
 def read_group(store: Store, attempts: Sequence[Attempt], policy: Policy, faults_of: FaultsOf) -> Group:
     """Read the baseline that the attempts are compared with."""
     first = attempts[0].run
-    if first.workload.is_probe:
+    if first.workload.needs_no_baseline:
         return Group(store, policy, attempts, faults_of)
     try:
         baselines = Baselines.of(store, first.workload)

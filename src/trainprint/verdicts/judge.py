@@ -40,6 +40,8 @@ class JudgedCase:
         case, rule = self.case, self.decision.rule
         if fault := case.subject.run.device_fault:
             return fault.place
+        if (guard := case.subject.run.guard) and guard.alarm:
+            return guard.alarm.place
         if case.split and rule in _REPLICA_RULES:
             return case.split.split.divergence
         comparison = case.disagreement if rule is Rule.RUNS_DISAGREE else case.subject.comparison
@@ -127,7 +129,7 @@ def judge(store: Store, attempt: Attempt, policy: Policy) -> Check | None:
     if judged.needs_rerun:
         return None
     case, subject = judged.case, judged.case.subject
-    is_compared = not (case.damage or subject.run.device_fault or subject.run.workload.is_probe)
+    is_compared = not (case.damage or subject.run.device_fault or subject.run.workload.needs_no_baseline)
     outcomes = standard_outcomes(subject.run, case.reference_run, subject.comparison) if is_compared else []
     expectations = [asdict(outcome) for outcome in (*outcomes, *case.examined[0].expectations)]
     check = judged.to_check(new_id(), datetime.now(UTC))

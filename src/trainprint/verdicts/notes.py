@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from trainprint.core.verdict import Verdict
 from trainprint.store.records import Check
 from trainprint.verdicts.case import Case
+from trainprint.verdicts.guarded import guard_notes
 from trainprint.verdicts.probes import probe_notes
 from trainprint.verdicts.rules import Decision, Rule
 from trainprint.verdicts.speed import pace_of, step_time
@@ -19,8 +20,8 @@ def notes_on(decision: Decision, case: Case, *, is_drill: bool) -> list[str]:
     comparison = case.subject.comparison
     notes = list(dict.fromkeys(note for each in case.attempt.runs for note in each.notes))
     notes += comparison.left_out if comparison else []
-    if run.device_fault or run.workload.is_probe:
-        notes += probe_notes(group.store, run)
+    if run.device_fault or run.workload.needs_no_baseline:
+        notes += [*probe_notes(group.store, run), *guard_notes(group.store, run)]
         if decision.rule is Rule.RIGHT_ANSWERS and group.policy.check.max_slowdown is not None:
             notes.append("Speed was not compared, since the probe runs for a set time.")
         return [*notes, STAYS_OPEN] if run.device_fault and not is_drill else notes

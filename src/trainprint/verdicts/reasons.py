@@ -9,6 +9,7 @@ from trainprint.core.verdict import Recurrence
 from trainprint.store.records import Run
 from trainprint.verdicts.case import Case
 from trainprint.verdicts.causes import USE_RUN_DIR, explain_leftovers
+from trainprint.verdicts.guarded import guard_reason
 from trainprint.verdicts.probes import all_exact, unexplained
 from trainprint.verdicts.rules import Blame, Decision, Rule
 from trainprint.verdicts.speed import step_time
@@ -52,6 +53,16 @@ def reason(decision: Decision, case: Case) -> str:
             return " ".join(filter(None, [difference, replayed, _recurrence(decision, case)]))
         case Rule.CORRUPT_REPLICA | Rule.REPLICAS_DRIFT | Rule.REPLICAS_DIFFER | Rule.EITHER_REPLICA:
             return _replicas(decision, case)
+        case Rule.DEVICE_FAULT | Rule.SHARED_FAULT if run.guard:
+            return guard_reason(run.guard)
+        case (
+            Rule.GUARD_FINDS_NOTHING
+            | Rule.GUARD_FINDS_NONFINITE
+            | Rule.GUARD_FINDS_NO_CAUSE
+            | Rule.GUARD_CHECKED_NOTHING
+        ):
+            assert run.guard is not None
+            return guard_reason(run.guard)
         case Rule.DEVICE_FAULT | Rule.SHARED_FAULT:
             assert run.device_fault is not None
             what = "The device" if decision.rule is Rule.DEVICE_FAULT else "A link or a device"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from trainprint.core.guard_result import GuardResult
 from trainprint.core.node_names import is_node_name
 from trainprint.core.places import Flip
 from trainprint.core.verdict import Next, Recurrence, Verdict
@@ -22,6 +23,10 @@ class Rule(Enum):
     SHARED_FAULT = auto()
     RIGHT_ANSWERS = auto()
     UNEXPLAINED_ANSWER = auto()
+    GUARD_FINDS_NOTHING = auto()
+    GUARD_FINDS_NONFINITE = auto()
+    GUARD_FINDS_NO_CAUSE = auto()
+    GUARD_CHECKED_NOTHING = auto()
     SLOW = auto()
     UNMET = auto()
     NONFINITE = auto()
@@ -45,12 +50,12 @@ class Rule(Enum):
 
 
 _RULES_BY_OUTCOME = {
-    (Verdict.MATCH, Next.NONE): [Rule.MATCH, Rule.RIGHT_ANSWERS],
+    (Verdict.MATCH, Next.NONE): [Rule.MATCH, Rule.RIGHT_ANSWERS, Rule.GUARD_FINDS_NOTHING],
     (Verdict.BASELINED, Next.NONE): [Rule.BASELINED, Rule.IS_BASELINE],
     (Verdict.CORRUPT, Next.DRAIN): [Rule.CORRUPT, Rule.CORRUPT_REPLICA, Rule.DEVICE_FAULT, Rule.SHARED_FAULT],
     (Verdict.SLOW, Next.DRAIN): [Rule.SLOW],
     (Verdict.UNMET, Next.REVIEW): [Rule.UNMET],
-    (Verdict.NONFINITE, Next.REVIEW): [Rule.NONFINITE],
+    (Verdict.NONFINITE, Next.REVIEW): [Rule.NONFINITE, Rule.GUARD_FINDS_NONFINITE],
     (Verdict.DRIFT, Next.REVIEW): [Rule.DRIFT, Rule.REPLICAS_DRIFT],
     (Verdict.DRIFT, Next.NONE): [Rule.ALLOWED_DRIFT],
     (Verdict.NONDETERMINISTIC, Next.REVIEW): [
@@ -58,8 +63,9 @@ _RULES_BY_OUTCOME = {
         Rule.NODES_DISAGREE,
         Rule.DIFFERS,
         Rule.REPLICAS_DIFFER,
+        Rule.GUARD_FINDS_NO_CAUSE,
     ],
-    (Verdict.INCONCLUSIVE, Next.RETRY): [Rule.UNFINISHED, Rule.SUPERSEDED],
+    (Verdict.INCONCLUSIVE, Next.RETRY): [Rule.UNFINISHED, Rule.SUPERSEDED, Rule.GUARD_CHECKED_NOTHING],
     (Verdict.INCONCLUSIVE, Next.REVIEW): [
         *(Rule.DAMAGED, Rule.NO_BASELINE, Rule.UNFIT_AS_BASELINE, Rule.NO_SECOND_NODE),
         *(Rule.EITHER_NODE, Rule.EITHER_REPLICA, Rule.BASELINE_CONTESTED, Rule.TIE, Rule.UNEXPLAINED_ANSWER),
@@ -136,6 +142,7 @@ class Evidence:
     replica_blame: Blame = Blame.ONE_NODE
     has_known_answers: bool = False
     """The runs are the probe's. One is `equal` if it gave the right answers."""
+    guard: GuardResult | None = None
     fault_is_shared: bool = False
     """The fault that a run shows lies between its ranks, as in a link."""
     circumstances: Circumstances | None = None
@@ -191,6 +198,8 @@ def _decide_on_bits(evidence: Evidence) -> Decision:
         return Decision(Rule.SHARED_FAULT if evidence.fault_is_shared else Rule.DEVICE_FAULT)
     if reference.relation is Relation.DAMAGED:
         return Decision(Rule.DAMAGED)
+    if evidence.guard:
+        return Decision(_rule_for_guarded_job(evidence.guard))
     if evidence.has_known_answers:
         return Decision(_rule_for_known_answers(evidence))
     if reference.trust is Trust.SUPERSEDED and not evidence.is_split:
@@ -267,6 +276,13 @@ def _rule_for_equal_bits(evidence: Evidence) -> Rule:
     if not evidence.runs[0].meets_expectations:
         return Rule.UNMET
     return Rule.NO_SECOND_NODE if evidence.needs_second_node and evidence.reference.trust is Trust.OWN else Rule.MATCH
+
+
+def _rule_for_guarded_job(result: GuardResult) -> Rule:
+    """A confirmed fault is a device fault, and does not get here."""
+    if alarm := result.alarm:
+        return Rule.GUARD_FINDS_NONFINITE if alarm.verdict is Verdict.NONFINITE else Rule.GUARD_FINDS_NO_CAUSE
+    return Rule.GUARD_FINDS_NOTHING if result.has_checked else Rule.GUARD_CHECKED_NOTHING
 
 
 def _rule_for_known_answers(evidence: Evidence) -> Rule:

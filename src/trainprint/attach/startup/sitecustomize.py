@@ -20,8 +20,11 @@ def _attach() -> None:
     assert package and package.loader
     sys.modules["trainprint"] = importlib.util.module_from_spec(package)
     package.loader.exec_module(sys.modules["trainprint"])
-    importlib.import_module("trainprint.attach.interpreter").attach()
+    if os.environ.get("TRAINPRINT_JOB"):
+        importlib.import_module("trainprint.attach.interpreter").attach()
+    if os.environ.get("TRAINPRINT_GUARD"):
+        importlib.import_module("trainprint.attach.guarded_script").attach()
 
 
-if __name__ == "sitecustomize" and os.environ.get("TRAINPRINT_JOB"):
+if __name__ == "sitecustomize" and (os.environ.get("TRAINPRINT_JOB") or os.environ.get("TRAINPRINT_GUARD")):
     _attach()

@@ -1,19 +1,9 @@
 """How far two tensors are apart, from their bytes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from trainprint.core.operators import Distance
 from trainprint.digests.value import element_bytes
-
-
-@dataclass(frozen=True)
-class Distance:
-    differing: int
-    compared: int
-    max_ulps: int
-    """In units of the last place; for integers, the plain difference."""
-    sampled: bool = False
 
 
 def distance(dtype: str, one: bytes, other: bytes, *, sampled: bool = False) -> Distance | None:

@@ -1,0 +1,1 @@
+"""The part of `guard` that runs inside the training."""
