@@ -11,6 +11,8 @@ _NOT_BENCHMARKS = (
     "steps",
     "without_hydra",
     "commands",
+    "faulty_operators",
+    "in_process_guard",
     "bare_training",
     "pretrained_training",
 )

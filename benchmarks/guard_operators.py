@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.in_process_guard import guarded
 from trainprint.digests.tensors import digest
 
-SAMPLES_OF_EACH = 10
+SAMPLES_OF_EACH = 6
 
 
 def run(info: Any, sample: Any) -> list[Any]:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -30,6 +29,7 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
 # Schedulers warn a job with these, and the job may save a checkpoint.
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_SECONDS = 0.5
+_STDERR = 2
 
 
 def register(commands: Commands) -> None:
@@ -85,7 +85,7 @@ def _read_plan(overrides: Sequence[str], store: str, command: list[str]) -> Guar
 def _run_job(command: list[str], variables: dict[str, str], watch: Callable[[], None], *, keeps_stdout: bool) -> int:
     """Run the job as the shell would, with this terminal and process group, and return its exit status."""
     try:
-        job = subprocess.Popen(command, env=variables, stdout=None if keeps_stdout else sys.stderr, close_fds=False)
+        job = subprocess.Popen(command, env=variables, stdout=None if keeps_stdout else _STDERR, close_fds=False)
     except OSError as error:
         raise UsageError(f"cannot start '{command[0]}': {error.strerror}") from error
 
@@ -93,18 +93,23 @@ def _run_job(command: list[str], variables: dict[str, str], watch: Callable[[], 
         if number != signal.SIGINT or not _is_in_the_foreground():
             job.send_signal(number)
 
-    for number in _FORWARDED:
-        signal.signal(number, forward)
-    while True:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            code = job.wait(_POLL_SECONDS)
-            return code if code >= 0 else 128 - code
+    with contextlib.ExitStack() as undo:
+        for number in _FORWARDED:
+            undo.callback(signal.signal, number, signal.signal(number, forward))
         try:
-            watch()
+            while not _ends_soon(job):
+                watch()
         except Exception as error:
             # Ending now would end the job's allocation.
             announce(f"the guard cannot store its verdicts before the job ends: {error!r}")
-            watch = lambda: None  # noqa: E731
+        code = job.wait()
+    return code if code >= 0 else 128 - code
+
+
+def _ends_soon(job: subprocess.Popen[bytes]) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        job.wait(_POLL_SECONDS)
+    return job.returncode is not None
 
 
 def _is_in_the_foreground() -> bool:

@@ -75,9 +75,10 @@ class CheckedStep(TorchDispatchMode):
         """`never_compiled` does the same, without the cost on each call."""
         return False
 
-    def end(self) -> None:
+    def end(self) -> bool:
+        """Return False if another thread began the step. The mode is then left there, and does nothing."""
         self.is_checking, self._replay, self._recomputation, self._sites = False, None, None, {}
-        mode_stack.remove(self)
+        return mode_stack.remove(self)
 
     @torch_internals.never_compiled(callees=True)
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

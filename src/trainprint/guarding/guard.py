@@ -73,6 +73,7 @@ class Guard(StepHooks):
         self._replicas = Replicas(self._peers, plan.node)
         self._nonfinite: NonfiniteWatch | None = NonfiniteWatch()
         self._checked: CheckedStep | None = None
+        self._stranded: CheckedStep | None = None
         self._optimizer: Callable[[], Optimizer | None] = lambda: None
         self.has_optimizer = self._has_trained = self._is_loss_scaled = False
         self._job_recomputes = True
@@ -107,6 +108,8 @@ class Guard(StepHooks):
     def close(self) -> None:
         self._finish()
         self._drop_checked_step()
+        if self._stranded:
+            self._stranded.end()
         self._peers.leave()
         self.remove()
 
@@ -224,7 +227,8 @@ class Guard(StepHooks):
 
     def _end_checked_step(self, checked: CheckedStep, optimizer: Optimizer | None) -> None:
         began, step = perf_counter(), self._step
-        checked.end()
+        if not checked.end():
+            self._stranded = self._stranded or checked
         self._coverage.replayed_steps += self._schedule.next_kind is Kind.REPLAY
         if self._peers.has_joined:
             self._compare_replicas(optimizer)

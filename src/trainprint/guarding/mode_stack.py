@@ -7,7 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
-SENSITIVE_OPERATORS = frozenset({aten.prod.default, aten.prod.dim_int, aten.cumprod.default})
+SENSITIVE_OPERATORS = frozenset(
+    {
+        *(aten.prod.default, aten.prod.dim_int, aten.cumprod.default, aten.cumprod_.default),
+        *(aten.min.default, aten.max.default, aten.median.default, aten.nanmedian.default),
+        *(aten.masked_fill.Tensor, aten.masked_fill_.Tensor),
+    }
+)
 """torch differentiates these by another formula, with other bits, while any dispatch mode is active."""
 
 

@@ -4,8 +4,10 @@ A unit that is wrong in the same way each time passes a plain replay. It does no
 """
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,14 +36,14 @@ def can_be_rolled(call: Call) -> bool:
 class RolledProduct:
     def __init__(self, call: Call, outputs: list[Tensor]) -> None:
         require_room(call.device, bytes_spanned([*call.args, *outputs, *outputs]))
-        self._plain = call
-        *bias, left, _ = call.args
+        # An operand may also be the `out` argument, which the training's execution has overwritten.
+        self._plain, self._operands = call, call.fresh_arguments()[0]
+        *bias, left, _ = self._operands
         batch = [0] if left.dim() == 3 else []
         self._dims = [*(list(range(each.dim())) for each in bias), [*batch, -2], [*batch, -1]]
         with unobserved():
-            self.call = Call(call.operator, list(map(_rolled, call.args, self._dims)), call.kwargs)
-        if "out" in call.kwargs:
-            self.call.keep_inputs()
+            self.call = Call(call.operator, list(map(_rolled, self._operands, self._dims)), call.kwargs)
+        self.call.keep_inputs()
 
     def rolled_back(self, outputs: list[Tensor]) -> Execution:
         with unobserved():
@@ -63,7 +65,7 @@ class RolledProduct:
             executions = Execution.of(one), Execution.of(other)
             return confirm(self.call, self.call.input_digests(), *executions, is_first_live=False)
         difference = Difference.between(live, rolled)
-        if _is_beyond_any_order(self._plain, difference):
+        if _is_beyond_any_order(self._operands, self._plain.kwargs, difference):
             return self._steady_fault(difference, "By the CPU's arithmetic, no order of summation explains that.")
         for seed in range(_TRIES_FOR_FEW if difference.count < _FEW_ELEMENTS else 1):
             if mismatch := self._try_single_terms(seed):
@@ -124,17 +126,17 @@ def _single_term_operands(call: Call, seed: int) -> list[Tensor]:
     return [*bias, left.scatter_(-1, places, terms), right]
 
 
-def _is_beyond_any_order(call: Call, difference: Difference) -> bool:
+def _is_beyond_any_order(operands: Sequence[Tensor], scales: dict[str, Any], difference: Difference) -> bool:
     """Compare some of the differences with the proven bound on the error of a sum, whatever its order."""
-    *bias, left, right = call.args
+    *bias, left, right = operands
     with unobserved():
         gaps = (difference.one.double() - difference.other.double()).abs().nan_to_num(torch.inf, torch.inf)
         for position in gaps.argsort(descending=True)[:_ELEMENTS_FOR_THE_CPU].tolist():
             *batch, row, column = index = difference.indices[position].tolist()
             terms = left[(*batch, row)].cpu().double() * right[(*batch, slice(None), column)].cpu().double()
-            size = abs(call.kwargs.get("alpha", 1)) * float(terms.abs().sum())
+            size = abs(scales.get("alpha", 1)) * float(terms.abs().sum())
             size += sum(
-                abs(call.kwargs.get("beta", 1) * float(each.expand(difference.shape)[tuple(index)])) for each in bias
+                abs(scales.get("beta", 1) * float(each.expand(difference.shape)[tuple(index)])) for each in bias
             )
             # Partial sums may be rounded to the operands' format, and fp32 may really be tf32 or bf16.
             limits = torch.finfo(left.dtype)

@@ -62,7 +62,7 @@ def repeatability_of(operator: Any) -> Repeatability:
         is_racy=is_racy or torch.Tag.nondeterministic_bitwise in operator.tags,
         is_racy_on_accelerators=any(part in name for part in _RACY_ON_ACCELERATORS),
         has_fixed_order=is_elementwise or name in _FIXED_ORDER,
-        is_product=operator.namespace == "aten" and name in _PRODUCTS and not operator._schema.name.endswith("_"),
+        is_product=name in _PRODUCTS,
     )
 
 
