@@ -15,7 +15,7 @@ from trainprint.cli.main import build_parser, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The others' examples need a cluster or the user's own files. Their commands are parsed here, and tested elsewhere.
-GUIDES = ("accept-nodes", "diff", "findings", "gate-an-upgrade", "probe", "reproduce")
+GUIDES = ("accept-nodes", "diff", "findings", "gate-an-upgrade", "guard", "probe", "reproduce")
 RUNNABLE = ["README.md", *(f"docs/{guide}.md" for guide in GUIDES)]
 
 

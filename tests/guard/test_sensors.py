@@ -77,7 +77,7 @@ def test_flips_now_and_then_are_corrupt(dtype, share, operator):
 
 
 @DTYPES
-@pytest.mark.parametrize("bit", [0, 6, 13])
+@pytest.mark.parametrize("bit", [0, 6, 8])
 @pytest.mark.parametrize("places", Stuck.PLACES)
 def test_a_stuck_bit_is_caught_by_rolling(dtype, bit, places):
     training = Training(dtype=dtype)
