@@ -13,6 +13,7 @@ import torch
 from benchmarks.faulty_operators import NowAndThen, Once, Stuck, planted
 from benchmarks.in_process_guard import guarded
 from benchmarks.steps import Steps
+from trainprint.digests.tensors import digest
 
 FAMILIES = ("encoder", "gpt2-small", "bert-base", "llama2-7b", "mixtral-8x7b", "resnet18", "lstm", "ctr")
 PRECISIONS = {"fp32": 32, "bf16": 16}
@@ -37,12 +38,23 @@ def faults(steps: Steps, width: int, draw: random.Random, counts: Counter[str]) 
                     print(f"  MISSED: {kind} in {operator}. {result.alarm} {result.coverage.left_out}", flush=True)
 
 
+def changes_bits(folder: str, name: str, precision: str) -> bool:
+    weights = []
+    for context in (contextlib.nullcontext(), guarded(every=1)):
+        steps = Steps(folder, name, precision=precision)
+        with context:
+            steps.take(3)
+        weights.append([digest(each) for each in steps.training.model.state_dict().values()])
+    return weights[0] != weights[1]
+
+
 def main(replays: int = REPLAYS) -> int:
     counts: Counter[str] = Counter()
     draw, cases = random.Random(0), list(itertools.product(FAMILIES, PRECISIONS))
     for name, precision in cases:
         with tempfile.TemporaryDirectory() as folder:
             steps, replayed = Steps(folder, name, precision=precision), 0
+            counts.update(changed=changes_bits(folder, name, precision))
             for threads in (2, 1):
                 torch.set_num_threads(threads)
                 with guarded(every=1) as result:
@@ -60,11 +72,14 @@ def main(replays: int = REPLAYS) -> int:
             )
             counts.update(replays=replayed)
             faults(steps, PRECISIONS[precision], draw, counts)
-    print(f"{counts['false_alarms']} false alarms in {counts['replays']:,} replays.")
+    print(
+        f"{counts['false_alarms']} false alarms in {counts['replays']:,} replays. Other bits in {counts['changed']} trainings."
+    )
     kinds = ("once", "now and then", "stuck")
     for kind in kinds:
         print(f"Faults that strike {kind}: {counts[f'{kind}, caught']} of {counts[kind]} caught.")
-    return int(counts["false_alarms"] > 0 or any(counts[kind] != counts[f"{kind}, caught"] for kind in kinds))
+    missed = sum(counts[kind] - counts[f"{kind}, caught"] for kind in kinds)
+    return int(counts["false_alarms"] + counts["changed"] + missed > 0)
 
 
 if __name__ == "__main__":

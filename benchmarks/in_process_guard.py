@@ -13,7 +13,7 @@ from trainprint.guarding.guard import Guard
 @contextmanager
 def guarded(*, has_optimizer: bool = True, folder: Any = None, **settings: Any) -> Iterator[GuardResult]:
     with tempfile.TemporaryDirectory() as scratch:
-        guard = Guard(GuardPlan("guard", "node", "", folder=str(folder or scratch), **settings))
+        guard = Guard(GuardPlan("guard", "node", folder=str(folder or scratch), **settings))
         guard.has_optimizer = has_optimizer
         guard.install()
         guard.step_begins()

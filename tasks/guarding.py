@@ -60,14 +60,16 @@ class GuardVerdicts:
             # A job that was not checked says nothing about its node.
             stored = self._add(run, None) if result.has_checked else {"run": None}
         run = replace(run, run=stored["run"] or run.run)
-        check = self._judge(run)
+        # The job's folder stands in for a store that may be away.
+        store = self._store if stored["run"] else Store(self._folder)
+        check = _judge(store, run)
         check = replace(check, run=stored["run"], check=stored.get("check", check.check), report=stored.get("report"))
         if problem := stored.get("problem"):
             check = replace(check, notes=[*(note for note in check.notes if note != STAYS_OPEN), problem])
             check = check if check.exit_code else replace(check, exit_code=3, next=Next.RETRY)
         return check, {
             "operator": asdict(alarm.operator) if alarm and alarm.operator else None,
-            "reproducer": reproducer_of(self._store, run) if stored["run"] else None,
+            "reproducer": reproducer_of(store, run),
             "last_clean_step": alarm.last_clean_step if alarm else result.last_clean_step,
             "faults": result.faults,
             "coverage": result.coverage.describe(),
@@ -105,21 +107,22 @@ class GuardVerdicts:
             guard=result,
         )
 
-    def _judge(self, run: Run) -> Check:
-        check = judge(self._store, Attempt(run), Policy())
-        assert check is not None
-        return check
-
     def _add(self, run: Run, reproducer: Path | None) -> dict[str, str | None]:
         """Store the run and its verdict, and return where they went."""
         try:
             store_or_keep(self._store, partial(_add_run, run, reproducer))
-            check = store_check(self._store, judged := self._judge(run))
+            check = store_check(self._store, judged := _judge(self._store, run))
         except StoreError as error:
             announce(problem := f"The guard's verdict could not be stored: {error}")
             return {"run": None, "problem": problem}
         problem = next((note for note in check.notes if note not in judged.notes), "")
         return {"run": run.run, "check": check.check, "report": check.report, "problem": problem}
+
+
+def _judge(store: Store, run: Run) -> Check:
+    check = judge(store, Attempt(run), Policy())
+    assert check is not None
+    return check
 
 
 def _add_run(run: Run, reproducer: Path | None, store: Store) -> Run:

@@ -46,8 +46,8 @@ def guard(
     callback = on_fault if callable(on_fault) else None
     action = "report" if callback else str(on_fault)
     node = require_node_name(node or local_node_name())
-    plan = GuardPlan(str(name), node, Store(store).location, budget, every, action, list(sys.argv))
-    return Guarded(plan, models, optimizers, callback)
+    plan = GuardPlan(str(name), node, budget, every, action, list(sys.argv))
+    return Guarded(plan, store, models, optimizers, callback)
 
 
 class Guarded:
@@ -56,11 +56,13 @@ class Guarded:
     def __init__(
         self,
         plan: GuardPlan,
+        store: str | os.PathLike[str] | None,
         models: list[tuple[str | None, nn.Module]],
         optimizers: list[Optimizer],
         callback: Callable[[Exception], object] | None,
     ) -> None:
         self._plan, self._models, self._callback, self._has_optimizer = plan, models, callback, bool(optimizers)
+        self._store = store
         self._guard: Guard | None = None
         self._storing: list[subprocess.Popen[bytes]] = []
         self._process_id: int | None = None
@@ -89,8 +91,8 @@ class Guarded:
             shutil.rmtree(self._plan.folder, ignore_errors=True)
 
     def _start(self) -> None:
-        Store(self._plan.store).files.require_writable()
-        self._plan = replace(self._plan, folder=tempfile.mkdtemp(prefix="trainprint-guard-"))
+        (store := Store(self._store)).files.require_writable()
+        self._plan = replace(self._plan, store=store.location, folder=tempfile.mkdtemp(prefix="trainprint-guard-"))
         self._plan.save()
         self._guard = guard = Guard(self._plan, on_alarm=self._store_alarms, on_fault=self._callback)
         for label, model in self._models:

@@ -45,16 +45,16 @@ def _guard(args: argparse.Namespace) -> int:
     from trainprint.store.store import Store
     from trainprint.tasks.guarding import GuardVerdicts
 
-    store = Store(args.store)
-    plan = _read_plan(args.overrides, store.location, args.script)
+    plan = _read_plan(args.overrides, args.script)
     variables, turned_off = os.environ | attaching_variables(), None
     with tempfile.TemporaryDirectory(prefix="trainprint-guard-", ignore_cleanup_errors=True) as folder:
-        (plan := replace(plan, folder=folder)).save()
+        plan = replace(plan, folder=folder, store=folder)
         try:
-            store.files.require_writable()
+            (store := Store(args.store)).files.require_writable()
+            (plan := replace(plan, store=store.location)).save()
             variables[GUARD_VARIABLE] = folder
         except (StoreError, UsageError) as error:
-            announce(f"the guard is off, and the job goes on. {(turned_off := f'Its store is away: {error}.')}")
+            announce(f"the guard is off, and the job goes on. {(turned_off := f'Its store cannot be used: {error}.')}")
         verdicts = GuardVerdicts(plan)
         code = _run_job(args.script, variables, verdicts.store_new_alarms, keeps_stdout=not args.json)
         check, fields = verdicts.conclude(turned_off)
@@ -65,7 +65,7 @@ def _guard(args: argparse.Namespace) -> int:
     return check.exit_code
 
 
-def _read_plan(overrides: Sequence[str], store: str, command: list[str]) -> GuardPlan:
+def _read_plan(overrides: Sequence[str], command: list[str]) -> GuardPlan:
     if not command:
         raise UsageError("name the job after '--', as in: trainprint guard -- python train.py")
     values: dict[str, Any] = {}
@@ -79,7 +79,7 @@ def _read_plan(overrides: Sequence[str], store: str, command: list[str]) -> Guar
             kind = "whole number" if key == "guard.every" else "number, such as 0.01 for one percent"
             raise UsageError(f"{key} must be a {kind}, not {quote(text)}") from None
     name, node = values.pop("name", None) or "guard", require_node_name(values.pop("node", local_node_name()))
-    return GuardPlan(name, node, store, command=command, **values)
+    return GuardPlan(name, node, command=command, **values)
 
 
 def _run_job(command: list[str], variables: dict[str, str], watch: Callable[[], None], *, keeps_stdout: bool) -> int:

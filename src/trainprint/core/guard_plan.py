@@ -18,13 +18,13 @@ _FILE = "plan.json"
 class GuardPlan:
     name: str
     node: str
-    store: str
     budget: float = DEFAULT_BUDGET
     every: int | None = None
     """Check each Nth step, whatever that costs."""
     on_fault: str = "report"
     command: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.time)
+    store: str = ""
     folder: str = ""
     """Where each process writes its report."""
 

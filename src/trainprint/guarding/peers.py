@@ -26,13 +26,14 @@ class Peers:
         self._prefix = f"trainprint/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_GUARDS)}"
         self._own_keys: deque[str] = deque()
         self.rank, self.ranks = 0, 1
-        self.has_joined = False
+        self.has_joined = self._has_tried_to_join = False
         self.problem: str | None = None
         """Why this rank no longer waits for the others."""
 
     def join(self) -> None:
         """Call this before a backward pass. Its all-reduce then makes sure that all have joined before any meets."""
-        if not self.has_joined and dist.is_available() and dist.is_initialized():
+        if not self._has_tried_to_join and dist.is_available() and dist.is_initialized():
+            self._has_tried_to_join = True
             self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
             self.has_joined = self.ranks > 1
             self._ask(lambda store: store.add(f"{self._prefix}/members", 1))
