@@ -157,14 +157,12 @@ def map_tensors(change: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tup
 def digests_of(tensors: Sequence[Tensor]) -> bytes:
     """Digest each tensor as it lies in memory, which needs no copy. Only tensors of one layout are compared."""
     queue = DigestQueue()
-    with unobserved():
-        for each in tensors:
-            if each.is_contiguous():
-                queue.add(each)
-            else:
-                if not (view := in_memory_order(without_repeats(each))).is_contiguous():
-                    require_room(each.device, view.nbytes)
-                queue.add(view)
+    for each in tensors:
+        if not each.is_contiguous():
+            with unobserved():
+                each = in_memory_order(without_repeats(each))
+            require_room(each.device, 0 if each.is_contiguous() else each.nbytes)
+        queue.add(each)
     return queue.drain()
 
 

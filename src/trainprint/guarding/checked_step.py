@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainprint.core.guard_result import Coverage
@@ -115,7 +115,7 @@ class CheckedStep(TorchDispatchMode):
             self.seconds += perf_counter() - began
         return None
 
-    def _before(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Call, str, _Site, bytes] | None:
+    def _before(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Call, str, _Site, bytes | None] | None:
         if not self.seconds:
             self._listener.on_first_operator()
         phase = self._listener.phase()
@@ -139,20 +139,23 @@ class CheckedStep(TorchDispatchMode):
         call = Call(operator, args, kwargs)
         if (self._replay or is_recomputed) and not repeatability_of(operator).why_not(call.device):
             call.keep_inputs()
-        return call, "recomputation" if is_recomputed else phase, site, call.input_digests()
+        # The optimizer's tensors are its own, unless processes share them. Reading them all again would be slow.
+        is_private = phase == "optimizer" and call.device.type == "cpu" and not any(map(Tensor.is_shared, call.inputs))
+        inputs = None if is_private else call.input_digests()
+        return call, "recomputation" if is_recomputed else phase, site, inputs
 
-    def _after(self, operator: Any, call: Call, phase: str, site: _Site, inputs: bytes, result: Any) -> None:
+    def _after(self, operator: Any, call: Call, phase: str, site: _Site, inputs: bytes | None, result: Any) -> None:
         if not all(map(is_dense, outputs := call.outputs_of(result))):
             raise NotCoveredError(NOT_PLAIN)
         live, mismatch = Execution.of(outputs), None
-        if self._recomputation and phase == "forward":
+        if self._recomputation and inputs is not None and phase == "forward":
             self._recomputation.see_forward(call, inputs, live)
         if self._replay and (why := repeatability_of(operator).why_not(call.device)):
             self._coverage.leave_out(why, str(operator))
         elif self._replay:
             mismatch = self._replay.check(call, inputs, live)
             self._coverage.replayed_operators += 1
-        if self._recomputation and phase == "recomputation" and not mismatch:
+        if self._recomputation and inputs is not None and phase == "recomputation" and not mismatch:
             mismatch = self._recomputation.check(call, inputs, live)
         if mismatch:
             self._listener.on_mismatch(Sighting(mismatch, call, phase, *site))

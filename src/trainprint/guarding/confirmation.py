@@ -40,7 +40,9 @@ class Mismatch:
         return cls(verdict, words, shape, dtype, difference.index, difference.bit, difference.distance, save)
 
 
-def confirm(call: Call, inputs: bytes, first: Execution, second: Execution, *, is_first_live: bool = True) -> Mismatch:
+def confirm(
+    call: Call, inputs: bytes | None, first: Execution, second: Execution, *, is_first_live: bool = True
+) -> Mismatch:
     """Repeat the call and judge it. `inputs` are the digests from before `first`. Raise if software explains it."""
     require_room(call.device, 2 * bytes_spanned(first.outputs))
     votes = Counter([first.digests, second.digests, *repeated(call)])
@@ -79,8 +81,8 @@ def repeated(call: Call) -> list[bytes]:
     return [Execution.of(call.run()).digests for _ in range(REPEATS)]
 
 
-def require_same_inputs(call: Call, inputs: bytes) -> None:
-    if call.input_digests() != inputs:
+def require_same_inputs(call: Call, inputs: bytes | None) -> None:
+    if inputs is not None and call.input_digests() != inputs:
         raise NotCoveredError("another thread or a collective wrote to their inputs meanwhile")
 
 

@@ -52,7 +52,7 @@ class RolledProduct:
     def run(self) -> Execution:
         return self.rolled_back(self.call.run())
 
-    def examine(self, inputs: bytes, live: Execution, rolled: Execution) -> Mismatch | None:
+    def examine(self, inputs: bytes | None, live: Execution, rolled: Execution) -> Mismatch | None:
         """Explain why the rolled result differs. Return None if the kernel's order of summation explains it."""
         if (plain := Execution.of(self._plain.run())).digests != live.digests:
             return confirm(self._plain, inputs, live, plain)

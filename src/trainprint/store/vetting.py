@@ -67,7 +67,7 @@ class RunVetter:
                 self._vet_lines("step-settings", rank.step_settings)
             if rank.final_state:
                 self._trace_facts(rank.final_state)
-        if run.fingerprint != run_fingerprint(run.ranks) or (run.complete and run.fingerprint is None):
+        if run.fingerprint != run_fingerprint(run.ranks) or (run.complete and not (run.fingerprint or run.guard)):
             raise DamagedFileError(f"the traces of {name} do not hash to its fingerprint")
 
     def _hash_trace(self, name: str) -> tuple[str, int]:
