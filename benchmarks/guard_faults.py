@@ -72,9 +72,8 @@ def main(replays: int = REPLAYS) -> int:
             )
             counts.update(replays=replayed)
             faults(steps, PRECISIONS[precision], draw, counts)
-    print(
-        f"{counts['false_alarms']} false alarms in {counts['replays']:,} replays. Other bits in {counts['changed']} trainings."
-    )
+    print(f"{counts['false_alarms']} false alarms in {counts['replays']:,} replays.")
+    print(f"The guard changed the bits of {counts['changed']} of {len(cases)} trainings.")
     kinds = ("once", "now and then", "stuck")
     for kind in kinds:
         print(f"Faults that strike {kind}: {counts[f'{kind}, caught']} of {counts[kind]} caught.")
