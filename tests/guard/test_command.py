@@ -188,3 +188,19 @@ def test_the_function_checks_its_arguments():
     for arguments in ({"budget": 0}, {"budget": "0.01"}, {"every": True}, {"on_fault": "raise"}, {"optimizer": 3}):
         with pytest.raises(UsageError):
             trainprint.guard(Training().model, **arguments)
+
+
+@pytest.mark.real_start
+def test_the_jobs_environment_needs_only_torch_and_numpy_and_the_job_may_be_killed(cli, script):
+    job = """
+        import os, signal, sys
+        sys.modules.update(dict.fromkeys(["pyarrow", "pydantic", "psutil", "yaml", "rich", "llvmlite"]))
+        import torch
+
+        weight = torch.ones(4, requires_grad=True)
+        for _ in range(3):
+            weight.sin().sum().backward()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    verdict = cli("guard", *script(job))
+    assert (verdict.json["verdict"], verdict.code, verdict.json["coverage"]["steps"]) == ("match", 137, 3)

@@ -1,9 +1,12 @@
 """One test for each private name, so that an upgrade of torch or NumPy fails here and not in silence."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from trainprint.digests.layouts import likeness_test
@@ -130,3 +133,12 @@ def test_what_fused_attention_leaves_unfilled_is_neither_output_nor_input(kernel
     unfilled = {"flash": {6, 7, 8}, "efficient": {2, 3}, "cudnn": {6, 7, 8}}[kernel]
     assert roles_of(forward).undefined_outputs == unfilled
     assert {"philox_seed", "philox_offset"} <= roles_of(backward).unread & set(roles_of(backward).names)
+
+
+def test_tracing_is_told_from_computing():
+    seen = []
+    for trace in (torch.jit.trace, lambda function, x: make_fx(function)(x), lambda function, x: function(x)):
+        with warnings.catch_warnings(action="ignore"):
+            trace(lambda x: seen.append(torch_internals.is_only_tracing()) or x + 1, torch.ones(1))
+        seen.append("next")
+    assert seen[0] and seen[-4:] == [True, "next", False, "next"]

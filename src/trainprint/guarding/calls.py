@@ -1,7 +1,7 @@
 """One call of an operator, kept so that it can run again without touching anything that the training holds."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -91,8 +91,7 @@ class Call:
         with unobserved():
             copies = {
                 place: copy_with_layout(self._kept[place]) if place in self._kept else empty_with_layout(each)
-                for each in self._written
-                for place in [_place_of(each)]
+                for place, each in {_place_of(each): each for each in self._written}.items()
             }
         return map_tensors(lambda each: copies.get(_place_of(each), each), self.args, self.kwargs)
 
@@ -119,33 +118,38 @@ class Call:
 
     @functools.cached_property
     def _generator(self) -> torch.Generator:
-        default = torch.default_generator
-        if self.device.type != "cpu":
-            module: Any = torch.get_device_module(self.device)
-            default = module.default_generators[
-                module.current_device() if self.device.index is None else self.device.index
-            ]
-        own: torch.Generator | None = self._named.get("generator")
-        return own or default
+        generator: torch.Generator | None = self._named.get("generator")
+        if generator is None and self.device.type != "cpu":
+            generator = torch.get_device_module(self.device).default_generators[self.device.index]
+        return generator or torch.default_generator
 
     def outputs_among(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[Tensor]:
         return list(tensors_among(self.roles.written(args, kwargs, result)))
 
     def _only_device(self) -> torch.device:
         """A copy between devices may still be under way when its operator returns."""
-        devices = {each.device for each in self.tensors if each.dim() or not each.is_cpu}
-        if not devices or (self.kwargs.get("device") or self.operator is torch.ops.aten.copy_.default):
-            devices |= {each.device for each in self.tensors}
-        if target := self.kwargs.get("device"):
-            devices |= (
-                {target} if all(each.type != target.type for each in devices) or target.index is not None else set()
-            )
+        target = self.kwargs.get("device")
+        # Any other operator takes a number on the CPU along with tensors on a device.
+        is_copy = target is not None or self.operator is torch.ops.aten.copy_.default
+        devices = {each.device for each in self.tensors if is_copy or each.dim() or not each.is_cpu}
+        if target is not None:
+            devices.add(_with_index(target))
+        if torch.device("meta") in devices:
+            raise NotCoveredError(NOT_PLAIN)
         if len(devices) > 1 or self.kwargs.get("pin_memory"):
             raise NotCoveredError("they copy between devices")
         return devices.pop() if devices else torch.device("cpu")
 
 
-def map_tensors(change: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+def _with_index(device: torch.device) -> torch.device:
+    if device.type in ("cpu", "meta") or device.index is not None:
+        return device
+    return torch.device(device.type, torch.accelerator.current_device_index())
+
+
+def map_tensors(
+    change: Callable[[Tensor], Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
     def changed(value: Any) -> Any:
         if isinstance(value, Tensor):
             return change(value)
@@ -166,7 +170,7 @@ def digests_of(tensors: Sequence[Tensor]) -> bytes:
     return queue.drain()
 
 
-def bytes_spanned(tensors: Any) -> int:
+def bytes_spanned(tensors: Iterable[Tensor]) -> int:
     return sum(span_of(each) * each.element_size() for each in tensors)
 
 
@@ -184,10 +188,8 @@ def _place_of(tensor: Tensor) -> _Place:
 
 def _require_apart(written: dict[_Place, Tensor], tensors: list[Tensor]) -> None:
     """Separate copies of tensors that overlap would not behave as the originals do."""
-    spans = sorted(
-        (place[0], bytes_spanned([each]), place in written)
-        for place, each in {_place_of(each): each for each in tensors}.items()
-    )
+    distinct = {_place_of(each): each for each in tensors}
+    spans = sorted((each.data_ptr(), bytes_spanned([each]), place in written) for place, each in distinct.items())
     end_of_any = end_of_written = 0
     for start, size, is_written in spans:
         if size and start < (end_of_any if is_written else end_of_written):

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
+from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
@@ -32,7 +33,7 @@ from trainprint.recorder.torch_internals import never_compiled
 
 F = TypeVar("F", bound=Callable[..., None])
 _SHARE_FOR_GRADIENTS = 0.25
-_SECONDS_BETWEEN_REPORTS = 1
+_SECONDS_BETWEEN_REPORTS = 10
 _COMPILED = (
     "Left out: the kernels that torch.compile generates. Of compiled code, only its calls of libraries are replayed."
 )
@@ -222,7 +223,9 @@ class Guard(StepHooks):
             # A step that began in another process or thread cannot be checked.
             self._schedule.next_step += self._schedule.next_step == self._step
         self._coverage.steps += 1
-        if self._coverage.steps == 1 or (checked and perf_counter() > self._written + _SECONDS_BETWEEN_REPORTS):
+        # A job that is killed leaves only what has been written.
+        is_first_check = checked is not None and self._coverage.replayed_steps == 1
+        if is_first_check or perf_counter() > self._written + _SECONDS_BETWEEN_REPORTS:
             self._write()
 
     def _end_checked_step(self, checked: CheckedStep, optimizer: Optimizer | None) -> None:
@@ -258,7 +261,7 @@ class Guard(StepHooks):
         if verdict is Verdict.CORRUPT or not self.reporter.has_raised(verdict):
             self._raise(self.reporter.of_operator(self._step, sighting), sighting.mismatch.save_reproducer)
 
-    def _raise(self, alarm: Alarm, save_reproducer: Any = None) -> None:
+    def _raise(self, alarm: Alarm, save_reproducer: Callable[[Path], None] | None = None) -> None:
         if alarm.verdict is Verdict.CORRUPT:
             self._result.faults += 1
             self._untold_fault = alarm
@@ -272,7 +275,7 @@ class Guard(StepHooks):
         """Wait for the other ranks, and learn whether one of them has found a reason to stop."""
         peers = self._peers
         peers.meet(f"{moment}/{self._step}")
-        if self._plan.on_fault == "stop" and (reason := peers.read(["stop"])[0]):
+        if self._plan.on_fault == "stop" and (reason := peers.read("stop")):
             self._stop_reason = self._stop_reason or reason.decode()
             # The rank that serves the store must not end before the others have read this.
             peers.meet("stopped")

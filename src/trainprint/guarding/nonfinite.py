@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -71,8 +72,8 @@ class NonfiniteWatch:
 
     def _scan(self, optimizer: Optimizer) -> tuple[list[Tensor], Callable[[], list[TensorStats | None]]]:
         began, queue = perf_counter(), StatsQueue()
-        pairs = [(weight, weight.grad) for weight in weights_of(optimizer)]
-        weights, gradients = [each for each, grad in pairs if grad is not None], [g for _, g in pairs if g is not None]
+        weights = [weight for weight in weights_of(optimizer) if weight.grad is not None]
+        gradients = cast(list[Tensor], [weight.grad for weight in weights])
         if self._is_on_a_device or not _sums_are_finite(gradients):
             queue.add_many(gradients)
         else:

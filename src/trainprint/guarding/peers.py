@@ -7,7 +7,7 @@ import itertools
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -51,9 +51,9 @@ class Peers:
         key = self._key(name, is_own=name != "stop")
         self._ask(lambda store: store.set(key, content))
 
-    def read(self, names: Iterable[str]) -> list[bytes | None]:
-        keys = [self._key(name) for name in names]
-        return [self._ask(lambda store, key=key: store.get(key) if store.check([key]) else None) for key in keys]  # type: ignore[misc]
+    def read(self, name: str) -> bytes | None:
+        key = self._key(name)
+        return self._ask(lambda store: store.get(key) if store.check([key]) else None)
 
     def meet(self, name: str) -> None:
         """Wait until every rank that is guarded has come here too."""

@@ -19,6 +19,7 @@ from trainprint.recorder.replication import Replication
 
 # A rank reads only its neighbours, so that the traffic grows with the number of ranks and not with its square.
 _NEIGHBOURS_EACH_WAY = 2
+_UNKNOWN_CAUSE = "Look for code that changes the weights on some ranks only. The hardware is not ruled out."
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,13 @@ class Replicas:
         peers.meet(f"digested/{step}")
         splits, has_compared = [], False
         for ranks, places in groups.items():
-            near = _neighbours(ranks, peers.rank)
-            posts = zip(near, peers.read(f"weights/{step}/{rank}" for rank in near), strict=True)
-            found = {rank: json.loads(post) for rank, post in posts if post}
+            posts = {rank: peers.read(f"weights/{step}/{rank}") for rank in _neighbours(ranks, peers.rank)}
+            found = {rank: json.loads(post) for rank, post in posts.items() if post}
             held = {rank: post["digests"].get(_label(ranks), "") for rank, post in found.items()}
             # Ranks whose optimizers hold different weights cannot be lined up.
             held = {rank: bytes.fromhex(each) for rank, each in held.items() if len(each) == len(own[_label(ranks)])}
             has_compared |= len(held) > 1
-            if len(set(held.values())) > 1:
+            if peers.rank in held and len(set(held.values())) > 1:
                 nodes = list(dict.fromkeys(found[rank]["node"] for rank in held))
                 splits.append(self._judge([weights[place] for place in places], held, nodes))
         self.comparisons += has_compared
@@ -96,12 +96,12 @@ class Replicas:
         words = f"differs on rank {rank} from {others}{', which agree' if has_majority else ''}"
         is_fault = len(differing) == 1 and _is_one_wrong_element(digest, location)
         if is_fault:
-            words += f", in {'' if location.bit is None else f'bit {location.bit} of '}element {location.index} alone."
-            words += "" if has_majority else " No majority says which of them is wrong."
+            bit = "" if location.bit is None else f"bit {location.bit} of "
+            undecided = "" if has_majority else " No majority says which of them is wrong."
+            words += f", in {bit}element {location.index} alone.{undecided}"
         else:
-            words += (
-                f". So do {len(differing) - 1:,} more. " if len(differing) > 1 else ". "
-            ) + "Look for code that changes the weights on some ranks only. The hardware is not ruled out."
+            more = f", and so {'does' if len(differing) == 2 else 'do'} {len(differing) - 1:,} more"
+            words += f"{more if len(differing) > 1 else ''}. {_UNKNOWN_CAUSE}"
         verdict = Verdict.CORRUPT if is_fault else Verdict.NONDETERMINISTIC
         return Split(verdict, weight, words, location, [] if has_majority else nodes)
 

@@ -85,10 +85,9 @@ class Reporter:
         if self.has_raised(alarm.verdict):
             return
         announce(f"the guard finds {alarm.verdict.upper()} on {self._plan.node}. {alarm.reason}")
-        last_clean = self.result.last_clean_step
-        self.result.alarms.append(
-            replace(alarm, last_clean_step=last_clean if (last_clean or 0) < alarm.place.step else None)
-        )
+        # A NaN on a device is learnt of a step late.
+        last_clean = self.result.last_clean_step if (self.result.last_clean_step or 0) < alarm.place.step else None
+        self.result.alarms.append(replace(alarm, last_clean_step=last_clean))
         if save_reproducer:
             folder = Path(self._plan.folder, f"{self._name}-{alarm.verdict}")
             try:
