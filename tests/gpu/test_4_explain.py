@@ -25,7 +25,8 @@ WITH_TF32 = """
     for _ in range(2):
         tokens = torch.randn(2, 4, 64, 64, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)
         mixed = torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
-        layer(mixed.float().reshape(64, 512) * (1 if device.type == "cuda" else 1e-36)).square().mean().backward()
+        inputs = mixed.float().reshape(64, 512).abs() + 1
+        layer(inputs * (1 if device.type == "cuda" else 1e-36)).square().mean().backward()
         optimizer.step()
 """
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainprint.core.guard_result import Coverage, GuardResult
 from trainprint.core.places import Flip
 from trainprint.core.verdict import worst
 from trainprint.verdicts.rules import Circumstances, Decision, Evidence, Observed, Rule, decide, needs_rerun
@@ -137,7 +138,7 @@ def any_of(kind, **others):
 
 
 OBSERVED = any_of(Observed, shows_device_fault=st.just(False)).filter(lambda run: not (run.equal and run.miscomputed))
-EVIDENCE = any_of(Evidence, runs=st.lists(OBSERVED, min_size=1, max_size=3))
+EVIDENCE = any_of(Evidence, runs=st.lists(OBSERVED, min_size=1, max_size=3), guard=st.none())
 
 
 @settings(max_examples=600)
@@ -155,6 +156,19 @@ def test_no_pass_without_evidence_and_no_drain_without_cause(evidence):
         assert evidence.strict
     faulty = replace(evidence, runs=[*runs[:-1], replace(runs[-1], shows_device_fault=True)])
     assert decide(faulty).verdict == "corrupt" and not needs_rerun(faulty, decide(faulty))
+
+
+@pytest.mark.parametrize(
+    ("result", "meets_expectations", "verdict"),
+    [
+        (GuardResult(Coverage(replayed_operators=1)), True, "match"),
+        (GuardResult(Coverage(replayed_operators=1)), False, "unmet"),
+        (GuardResult(Coverage(replayed_operators=1), turned_off="an error"), True, "inconclusive"),
+        (GuardResult(Coverage(steps=9, replayed_steps=1, operators=5)), True, "inconclusive"),
+    ],
+)
+def test_a_guarded_job_passes_only_on_what_was_checked(result, meets_expectations, verdict):
+    assert decide(Evidence(NEW, [Observed(meets_expectations=meets_expectations)], guard=result)).verdict == verdict
 
 
 def test_every_rule_has_a_verdict_and_an_allowed_drift_hides_none():

@@ -199,7 +199,7 @@ def _decide_on_bits(evidence: Evidence) -> Decision:
     if reference.relation is Relation.DAMAGED:
         return Decision(Rule.DAMAGED)
     if evidence.guard:
-        return Decision(_rule_for_guarded_job(evidence.guard))
+        return Decision(_rule_for_guarded_job(evidence.guard, run))
     if evidence.has_known_answers:
         return Decision(_rule_for_known_answers(evidence))
     if reference.trust is Trust.SUPERSEDED and not evidence.is_split:
@@ -278,11 +278,13 @@ def _rule_for_equal_bits(evidence: Evidence) -> Rule:
     return Rule.NO_SECOND_NODE if evidence.needs_second_node and evidence.reference.trust is Trust.OWN else Rule.MATCH
 
 
-def _rule_for_guarded_job(result: GuardResult) -> Rule:
+def _rule_for_guarded_job(result: GuardResult, run: Observed) -> Rule:
     """A confirmed fault is a device fault, and does not get here."""
     if alarm := result.alarm:
         return Rule.GUARD_FINDS_NONFINITE if alarm.verdict is Verdict.NONFINITE else Rule.GUARD_FINDS_NO_CAUSE
-    return Rule.GUARD_FINDS_NOTHING if result.has_checked else Rule.GUARD_CHECKED_NOTHING
+    if not result.has_checked:
+        return Rule.GUARD_CHECKED_NOTHING
+    return Rule.GUARD_FINDS_NOTHING if run.meets_expectations else Rule.UNMET
 
 
 def _rule_for_known_answers(evidence: Evidence) -> Rule:
