@@ -171,7 +171,7 @@ def cost_of_a_job(api_url: str, trainprint: psutil.Process) -> float:
         used, seconds = cost(
             lambda: answers.append(subprocess.run([*COMMAND, *words], cwd=folder, capture_output=True))
         )
-        assert all(row["run"] for row in json.loads(answers[-1].stdout)["nodes"]), answers[-1]
+        assert all(row["run"] for row in json.loads(answers[-1].stdout).get("nodes", [{"run": None}])), answers[-1]
         return used - seconds * at_rest / 10
 
     answers: list[subprocess.CompletedProcess[bytes]] = []
