@@ -17,8 +17,8 @@ from trainprint.core.plan import NUMERIC_VARIABLES
 FORK_FOLDER = "TRAINPRINT_TEST_FORK_FOLDER"
 # test_explain leads because it has a test that runs alone, which later would wait for a long one to end.
 LONGEST_FILES = (
-    "explain live served_pages scripts diff first_release orchestrator run concurrency manual whole_training parameter_server "
-    "hard_cases frameworks launchers recording causes findings hidden_inputs command ranks"
+    "explain live served_pages scripts diff first_release orchestrator run concurrency manual whole_training "
+    "parameter_server hard_cases frameworks launchers recording causes findings hidden_inputs command ranks"
 )
 
 # They take minutes and need root. `make test-cluster` names the folder, and so runs them.
