@@ -18,7 +18,13 @@ from trainprint.digests.tensors import digest
 FAMILIES = ("encoder", "gpt2-small", "bert-base", "llama2-7b", "mixtral-8x7b", "resnet18", "lstm", "ctr")
 PRECISIONS = {"fp32": 32, "bf16": 16}
 OPERATORS = ("mm", "addmm", "bmm", "convolution", "native_layer_norm", "mul.Tensor", "add.Tensor", "sqrt")
-REPLAYS, BATCH_SIZE = 1_000_000, 2
+REPLAYS = 1_000_000
+
+
+def small_training(folder: str, name: str, precision: str) -> Steps:
+    # The other workloads are tiny by default.
+    options = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2} if name == "encoder" else {}
+    return Steps(folder, name, precision=precision, batch_size=2, options=options)
 
 
 def faults(steps: Steps, width: int, draw: random.Random, counts: Counter[str]) -> None:
@@ -41,7 +47,7 @@ def faults(steps: Steps, width: int, draw: random.Random, counts: Counter[str]) 
 def changes_bits(folder: str, name: str, precision: str) -> bool:
     weights = []
     for context in (contextlib.nullcontext(), guarded(every=1)):
-        steps = Steps(folder, name, precision=precision, batch_size=BATCH_SIZE)
+        steps = small_training(folder, name, precision)
         with context:
             steps.take(3)
         weights.append([digest(each) for each in steps.training.model.state_dict().values()])
@@ -53,7 +59,7 @@ def main(replays: int = REPLAYS) -> int:
     draw, cases = random.Random(0), list(itertools.product(FAMILIES, PRECISIONS))
     for name, precision in cases:
         with tempfile.TemporaryDirectory() as folder:
-            steps, replayed = Steps(folder, name, precision=precision, batch_size=BATCH_SIZE), 0
+            steps, replayed = small_training(folder, name, precision), 0
             counts.update(changed=changes_bits(folder, name, precision))
             for threads in (2, 1):
                 torch.set_num_threads(threads)
