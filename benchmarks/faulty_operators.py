@@ -14,7 +14,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @contextmanager
 def planted(operator: str, fault: Fault, device: str = "cpu") -> Iterator[None]:
-    """Pass each first output of an operator, such as `mm` or `add.Tensor`, through `fault`."""
+    """Pass each first output of an operator, such as `mm` or `bernoulli_.float`, through `fault`."""
     key = device.upper()
     kernel = torch.library.get_kernel(f"aten::{operator}", key)
 

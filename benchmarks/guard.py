@@ -46,13 +46,23 @@ def whole_job(steps: Steps, checks: int = 3) -> str:
     )
 
 
+def between_checks(steps: Steps) -> str:
+    with guarded(every=10**9) as result:
+        steps.take(20)
+    return f"{result.overhead:.2%}"
+
+
 def main(*parts: str) -> None:
+    """With `long`, the whole job is run at full size too, which takes about an hour."""
     torch.set_num_threads(1)
-    for position, (label, changes) in enumerate(CASES.items()):
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
+        print(f"tiny, at the default budget: {whole_job(Steps(folder, 'gpt2-small'), checks=10)}", flush=True)
+        for position, (label, changes) in enumerate(CASES.items()):
             steps = Steps(folder, "gpt2-small", size="full", **changes)
-            print(f"{label}: a checked step takes {checked_step_cost(steps, 5)} of a bare one", flush=True)
-            if position == 0 and "quick" not in parts:
+            print(f"{label}: a checked step takes {checked_step_cost(steps, 3)} times a bare one", flush=True)
+            if position == 0:
+                print(f"  Between checks, the guard's hooks take {between_checks(steps)}", flush=True)
+            if position == 0 and "long" in parts:
                 print(f"  At the default budget, {whole_job(steps)}", flush=True)
 
 

@@ -17,7 +17,7 @@ from trainprint.digests.tensors import digest
 
 FAMILIES = ("encoder", "gpt2-small", "bert-base", "llama2-7b", "mixtral-8x7b", "resnet18", "lstm", "ctr")
 PRECISIONS = {"fp32": 32, "bf16": 16}
-OPERATORS = ("mm", "addmm", "bmm", "convolution", "native_layer_norm", "mul.Tensor", "add.Tensor", "sqrt")
+OPERATORS = ("mm", "addmm", "bmm", "convolution", "native_layer_norm", "addcmul_", "_softmax", "sqrt")
 REPLAYS = 1_000_000
 
 
