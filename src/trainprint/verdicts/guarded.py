@@ -64,9 +64,10 @@ def _coverage_notes(coverage: Coverage) -> list[str]:
     notes = []
     if rate := coverage.detectable_faults_per_step:
         often = f"{rate:.1f} times a step" if rate > 0.5 else f"once in {1 / rate:,.0f} steps"
+        rolled = f"Rolled: {counted(coverage.rolled_products, 'product')}."
         notes.append(
             f"Replayed: {coverage.replayed_steps:,} of {counted(coverage.steps, 'step')} ({coverage.step_share:.2%}), "
-            f"and {coverage.operator_share:.1%} of their operators. Rolled: {coverage.rolled_products:,} products. "
+            f"and {coverage.operator_share:.1%} of their operators. {rolled} "
             f"That catches a fault which strikes {often} or more often, in 19 jobs of 20."
         )
     if coverage.recomputed_operators:
