@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.workloads.harness import FAMILIES, Training, build_workload, hash_state
+from tests.workloads.test_presets import SIZED
 from trainprint.core.errors import UsageError
 
 # The published checkpoints' counts. BERT's and GPT-2's are of the bare backbone; the others have an untied output
@@ -49,7 +50,8 @@ def test_full_size_has_the_published_parameter_count(name, published):
 def test_every_preset_is_counted():
     presets = {path.name.removesuffix(".yaml") for path in (files("trainprint.conf") / "workload").iterdir()}
     siblings = {name for name in presets if name.startswith(("bert", "gpt2", "llama", "mixtral", "resnet"))}
-    assert siblings <= {*BACKBONES, *WHOLE_MODELS}
+    # The presets that are sized to a card match no published model, and test_presets.py measures them.
+    assert siblings <= {*BACKBONES, *WHOLE_MODELS, *SIZED}
 
 
 @pytest.mark.parametrize(("precision", "emulate"), [("fp32", False), ("bf16", False), ("bf16", True)])
