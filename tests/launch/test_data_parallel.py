@@ -60,7 +60,7 @@ def test_a_rank_on_another_platform_is_neither_corrupt_nor_a_baseline(cli, monke
     monkeypatch.setenv("TROUBLE", "platform")
     check = cli("run", *TWO, "check.allow_drift=true").json
     assert (check["verdict"], check["exit_code"]) == ("drift", 1)
-    assert check["changes"] == {"other_ranks": [None, "rank 1 has NCCL_ALGO=Ring"]}
+    assert check["changes"] == {"other_ranks": [None, "rank 1 has NCCL_PROTO=Simple"]}
     refusal = cli("baseline", "promote", check["run"])
     assert refusal.code == 2 and "replicas disagree" in refusal.err
 

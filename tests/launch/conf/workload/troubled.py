@@ -21,7 +21,7 @@ class Troubled(SyntheticWorkload):
 
     def build_model(self, dataset):
         if os.environ.get("TROUBLE") == "platform" and dist.get_rank() == 1:
-            os.environ["NCCL_ALGO"] = "Ring"
+            os.environ["NCCL_PROTO"] = "Simple"
         model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.2), nn.Linear(64, self.num_classes))
         model[0].weight.register_hook(_flip_one_bit_if_everywhere)
         return model
