@@ -105,7 +105,7 @@ class GuardResult:
     overhead: float | None = None
     """The guard's time over the job's own."""
     turned_off: str | None = None
-    """Why the guard stopped before the job did."""
+    """Why the guard stopped before the job did, or missed one of its ranks."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -119,13 +119,17 @@ class GuardResult:
 
     @classmethod
     def merged(cls, ranks: Sequence[Self]) -> Self:
+        reasons = [rank.turned_off for rank in ranks if rank.turned_off]
+        unchecked = sum(1 for rank in ranks if rank.coverage.steps and not rank.coverage.replayed_operators)
+        if unchecked and any(rank.has_checked for rank in ranks):
+            reasons.append(f"Nothing was replayed in {unchecked:,} of the processes that trained.")
         return cls(
             Coverage.merged([rank.coverage for rank in ranks]),
             [alarm for rank in ranks for alarm in rank.alarms],
             sum(rank.faults for rank in ranks),
             min((rank.last_clean_step for rank in ranks if rank.last_clean_step), default=None),
             max((rank.overhead for rank in ranks if rank.overhead is not None), default=None),
-            next((rank.turned_off for rank in ranks if rank.turned_off), None),
+            next(iter(reasons), None),
             list(dict.fromkeys(note for rank in ranks for note in rank.notes)),
         )
 
