@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -226,7 +227,13 @@ def test_a_crash_drains_only_where_a_card_explains_it(cli, script, install, stat
 
 
 @pytest.mark.real_start
-def test_a_process_that_outlives_sigkill_is_abandoned_and_its_gpu_drained(cli, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("waits_for_a_file_system", "outcome", "words"),
+    [(False, ("corrupt", "drain"), "SIGKILL"), (True, ("inconclusive", "retry"), "took no step")],
+)
+def test_a_process_that_outlives_sigkill_is_abandoned_and_drains_unless_a_file_system_holds_it(
+    cli, monkeypatch, tmp_path, waits_for_a_file_system, outcome, words
+):
     (tmp_path / "train.py").write_text(
         "import time, torch\n"
         "import trainprint.recorder.recorder as recorder\n"
@@ -252,6 +259,8 @@ def test_a_process_that_outlives_sigkill_is_abandoned_and_its_gpu_drained(cli, m
     monkeypatch.setattr(psutil.Process, "send_signal", lambda process, number: spared.add(process.pid))
     monkeypatch.setattr(os, "killpg", lambda pid, number: None)
     monkeypatch.setattr(processes, "STUCK_SECONDS", 0.2)
+    # The script was never really killed, so on a busy machine one of its threads may happen to wait for the disk.
+    monkeypatch.setattr(processes, "_FILE_SYSTEM_WAIT", re.compile("." if waits_for_a_file_system else "no such wait"))
     monkeypatch.setattr("trainprint.launch.launchers.SCRIPT_GRACE_SECONDS", 0.1)
     started = time.monotonic()
     try:
@@ -259,5 +268,5 @@ def test_a_process_that_outlives_sigkill_is_abandoned_and_its_gpu_drained(cli, m
     finally:
         for pid in spared:
             os.kill(pid, 9)
-    assert (done.json["verdict"], done.json["next"]) == ("corrupt", "drain") and "SIGKILL" in done.json["reason"]
+    assert words in done.json["reason"] and (done.json["verdict"], done.json["next"]) == outcome
     assert time.monotonic() - started < 120

@@ -88,7 +88,7 @@ class Launch:
         survivors = _wait_until_gone(survivors, STUCK_SECONDS)
         if survivors:
             announce(f"process {survivors[0].pid} did not end on SIGKILL, and is left behind")
-        if not all(map(_waits_for_a_file_system, survivors)):
+        if any(not _waits_for_a_file_system(process) and _is_alive(process) for process in survivors):
             JobDir(self._folder).post(STUCK)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0 if survivors else _GRACE_SECONDS)
@@ -138,13 +138,12 @@ def _wait_until_gone(processes: list[psutil.Process], seconds: float) -> list[ps
 
 
 def _waits_for_a_file_system(process: psutil.Process) -> bool:
-    try:
-        return any(
-            _FILE_SYSTEM_WAIT.search(path.read_text()) for path in Path(f"/proc/{process.pid}").glob("task/*/wchan")
-        )
-    except OSError:
-        # It has ended just now.
-        return True
+    for path in Path(f"/proc/{process.pid}").glob("task/*/wchan"):
+        # A thread may end while the others are read.
+        with contextlib.suppress(OSError):
+            if _FILE_SYSTEM_WAIT.search(path.read_text()):
+                return True
+    return False
 
 
 def describe_exit(code: int) -> str:
