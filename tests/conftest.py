@@ -5,6 +5,7 @@ import sys
 import tempfile
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -68,6 +69,26 @@ def shared_folder(tmp_path_factory) -> Path:
 @pytest.fixture(scope="session", autouse=True)
 def _own_prefect_home(tmp_path_factory):
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _environment_of_the_module():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _environment_of_the_test():
+    """A command that runs in this process may set variables, which would stop later starts from being forked."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled_yet():
+    """A run notes whether its process has used torch.compile, and torch counts that for the life of the process."""
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dynamo.counters.clear()
 
 
 @pytest.fixture(autouse=True)
