@@ -19,12 +19,14 @@ from trainprint.core.guard_result import Alarm, GuardReport, GuardResult
 from trainprint.core.places import Device, DeviceFault
 from trainprint.core.platform import Platform
 from trainprint.core.progress import announce
+from trainprint.core.rank_variables import RANK_VARIABLES, local_positions
 from trainprint.core.verdict import Next, Verdict
 from trainprint.core.workload_spec import WorkloadSpec
 from trainprint.ingest.storing import store_or_keep
 from trainprint.store.records import Check, Run, new_id
 from trainprint.store.store import Store
 from trainprint.tasks.checking import store_check
+from trainprint.verdicts.causes import name_some
 from trainprint.verdicts.group import Attempt
 from trainprint.verdicts.guarded import reproducer_of
 from trainprint.verdicts.judge import judge
@@ -52,7 +54,8 @@ class GuardVerdicts:
         """Return the verdict on the whole job, and what its JSON holds beside a usual verdict's fields."""
         self.store_new_alarms()
         reports = list(self._reports().values())
-        result = GuardResult.merged([GuardResult(turned_off=turned_off), *(each.result for each in reports)])
+        results = [GuardResult(turned_off=turned_off), *(each.result for each in reports)]
+        result = GuardResult.merged([*results, GuardResult(turned_off=_describe_silent_ranks(reports))])
         run, alarm = self._run(result, reports), result.alarm
         if alarm:
             stored = json.loads(self._marker(alarm).read_text())
@@ -117,6 +120,20 @@ class GuardVerdicts:
             return {"run": None, "problem": problem}
         problem = next((note for note in check.notes if note not in judged.notes), "")
         return {"run": run.run, "check": check.check, "report": check.report, "problem": problem}
+
+
+def _describe_silent_ranks(reports: list[GuardReport]) -> str | None:
+    """A rank whose guard never started leaves no report, so only the launcher's count shows that it is missing."""
+    # A launcher that started the guard itself has given each of its ranks a guard and a verdict of its own.
+    for launcher in sorted(RANK_VARIABLES.keys() - local_positions().keys()):
+        positions = [report.positions[launcher] for report in reports if launcher in report.positions]
+        count = max((count for _, count in positions), default=0)
+        if silent := sorted(set(range(count)) - {rank for rank, _ in positions}):
+            return (
+                f"It saw no training in {len(silent):,} of the {count:,} ranks on this node "
+                f"(local rank {name_some(list(map(str, silent)))}). It does not start in a Python with -I, -E or -S."
+            )
+    return None
 
 
 def _judge(store: Store, run: Run) -> Check:

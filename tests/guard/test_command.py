@@ -101,6 +101,35 @@ def test_a_guard_that_checked_nothing_is_inconclusive_and_stores_nothing(cli, sc
     assert cli("runs").json == []
 
 
+TORCHRUNS_RANK = {"TORCHELASTIC_RUN_ID": "a", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+MPICHS_RANK = {"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2"}
+
+
+@pytest.mark.parametrize(
+    ("outside", "inside", "word"),
+    [
+        ({}, MPICHS_RANK, "inconclusive"),
+        (MPICHS_RANK, TORCHRUNS_RANK, "inconclusive"),
+        (TORCHRUNS_RANK, {}, "match"),
+        ({}, {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}, "match"),
+    ],
+    ids=["under the guard", "one on each side", "above the guard", "set by hand"],
+)
+def test_only_a_launcher_under_the_guard_owes_it_every_rank(cli, script, monkeypatch, outside, inside, word):
+    for name, value in outside.items():
+        monkeypatch.setenv(name, value)
+    verdict = cli("guard", *script(f"\n    import os, torch; os.environ.update({inside}){SCRIPT}")).json
+    assert verdict["verdict"] == word, verdict["reason"]
+
+
+def test_a_process_in_which_the_guard_cannot_start_denies_the_job_its_pass(cli, script):
+    broken = "import sys; sys.modules['trainprint.guarding.guard'] = None; import torch"
+    job = ("sh", "-c", '"$0" "$1" && "$0" -c "$2"', *script(SCRIPT)[1:], broken)
+    verdict = cli("guard", "--", *job).json
+    assert (verdict["verdict"], verdict["job_exit_code"], verdict["coverage"]["steps"]) == ("inconclusive", 0, 4)
+    assert "ModuleNotFoundError" in verdict["reason"]
+
+
 def test_the_jobs_own_failure_is_passed_on(cli, script):
     verdict = cli("guard", *script(SCRIPT), "fail")
     assert (verdict.code, verdict.json["verdict"], verdict.json["job_exit_code"]) == (7, "match", 7)

@@ -63,3 +63,11 @@ def test_a_rank_whose_guard_is_off_holds_up_no_other(guard):
     verdict, steps = guard("ddp", "error", "guard.every=2", "guard.on_fault=stop")
     assert (verdict["verdict"], verdict["job_exit_code"], steps) == ("inconclusive", 0, ["6"] * 3)
     assert not any("did not reach" in note for note in verdict["notes"])
+
+
+def test_a_rank_whose_guard_never_starts_denies_the_node_its_pass(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    rank = 'if [ "$RANK" = 1 ]; then flag=-E; fi; exec "$0" $flag -m tests.scripts.guarded_ranks ddp none'
+    verdict = cli("guard", "--", *TORCHRUN, "--no-python", "sh", "-c", rank, sys.executable).json
+    assert (verdict["verdict"], verdict["job_exit_code"], verdict["run"]) == ("inconclusive", 0, None)
+    assert "no training in 1 of the 3 ranks on this node (local rank 1)" in verdict["reason"]

@@ -1,6 +1,7 @@
 """Puts the guard into each process of a command, once that process has imported torch."""
 
 import atexit
+import contextlib
 import functools
 import multiprocessing.util
 import os
@@ -8,6 +9,8 @@ from typing import Any
 
 from trainprint.attach.imports import call_after_import
 from trainprint.core.guard_plan import GUARD_VARIABLE, GuardPlan
+from trainprint.core.guard_result import GuardReport, GuardResult
+from trainprint.core.places import Device
 from trainprint.core.progress import announce
 
 
@@ -16,12 +19,18 @@ def attach() -> None:
 
 
 def _install_or_announce() -> None:
-    try:
-        _install(GuardPlan.load(os.environ[GUARD_VARIABLE]))
-    except FileNotFoundError:
+    folder = os.environ.get(GUARD_VARIABLE, "")
+    if not os.path.isdir(folder):
         announce("the guard is off in this process. Start 'trainprint guard' on each node, inside srun or mpirun.")
+        return
+    try:
+        _install(GuardPlan.load(folder))
     except Exception as error:
-        announce(f"the guard is off in this process, and the job goes on. {type(error).__name__}: {error}")
+        why = f"{type(error).__name__}: {error}"
+        announce(f"the guard is off in this process, and the job goes on. {why}")
+        # Without a report, the job's other processes would give it a pass.
+        with contextlib.suppress(OSError):
+            GuardReport(GuardResult(turned_off=why), {}, Device()).save(folder, f"off-{os.getpid()}")
 
 
 def _install(plan: GuardPlan) -> None:

@@ -1,11 +1,14 @@
 """What the guard found in a live job, and how much of the job it checked."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
+from trainprint.core.files import atomic_write
 from trainprint.core.operators import Distance, Operator
 from trainprint.core.places import Device, Divergence
 from trainprint.core.verdict import Verdict
@@ -152,9 +155,16 @@ class GuardReport:
     result: GuardResult
     platform: dict[str, Any]
     device: Device
+    positions: dict[str, list[int]] = field(default_factory=dict)
+    """For each launcher above the process, its local rank and the number of ranks on its node."""
 
     SUFFIX = ".report"
 
+    def save(self, folder: str, name: str) -> None:
+        with atomic_write(Path(folder, name + self.SUFFIX)) as draft:
+            draft.write_text(json.dumps(asdict(self)))
+
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(GuardResult.from_json(fields["result"]), fields["platform"], Device.from_json(fields["device"]))
+        result, device = GuardResult.from_json(fields["result"]), Device.from_json(fields["device"])
+        return cls(result, fields["platform"], device, fields["positions"])

@@ -1,23 +1,22 @@
 """Puts what one process's sensors find into words, and keeps its report file up to date."""
 
-import json
 import os
 import shutil
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainprint.core.files import atomic_write
 from trainprint.core.guard_plan import GuardPlan
 from trainprint.core.guard_result import Alarm, GuardReport, GuardResult
 from trainprint.core.operators import Operator
 from trainprint.core.places import WHOLE_MODEL, Divergence, FirstNonfinite, describe_first_nonfinite
 from trainprint.core.progress import announce
+from trainprint.core.rank_variables import local_positions
 from trainprint.core.verdict import Verdict
 from trainprint.guarding.calls import NotCoveredError
 from trainprint.guarding.checked_step import Sighting
@@ -101,9 +100,8 @@ class Reporter:
     def write(self) -> None:
         if self._platform is None:
             self._platform = PlatformReader().read(self.device, [], self._peers.ranks)
-        report = GuardReport(self.result, self._platform, describe_device(self.device))
-        with atomic_write(Path(self._plan.folder, self._name + GuardReport.SUFFIX)) as draft:
-            draft.write_text(json.dumps(asdict(report)))
+        report = GuardReport(self.result, self._platform, describe_device(self.device), local_positions())
+        report.save(self._plan.folder, self._name)
 
     @property
     def _name(self) -> str:

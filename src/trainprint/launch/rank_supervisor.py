@@ -17,15 +17,10 @@ from pathlib import Path
 from trainprint.core.job_dir import EXIT, LAYOUT, JobDir, Layout, RankInfo
 from trainprint.core.node_names import local_node_name
 from trainprint.core.plan import JOB_VARIABLE
+from trainprint.core.rank_variables import RANK_VARIABLES
 
 _POLL_SECONDS = 0.2
 _KILL_SECONDS = 30
-# Where each launcher puts the rank, the local rank and the number of local ranks.
-_RANK_VARIABLES = {
-    "torchrun": ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    "mpich": ("PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-}
 
 
 def supervise(folder: Path, rank: int, local_rank: int, local_ranks: int) -> bool:
@@ -91,6 +86,6 @@ def _is_orphaned(layout: Layout) -> bool:
 
 
 if __name__ == "__main__":
-    names = _RANK_VARIABLES.get(sys.argv[2])
+    names = RANK_VARIABLES.get(sys.argv[2])
     position = [int(os.environ[name]) for name in names] if names else [0, 0, 1]
     sys.exit(0 if supervise(Path(sys.argv[1]), *position) else 1)
