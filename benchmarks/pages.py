@@ -25,8 +25,9 @@ from trainprint.core.places import Device
 from trainprint.report import addresses
 from trainprint.store import parquet
 from trainprint.store.check_index import index_judgement, read_index
+from trainprint.store.columns import Record
 from trainprint.store.fleets import add_fleet
-from trainprint.store.records import Check, Record, id_floor, new_id
+from trainprint.store.records import Check, id_floor, new_id
 from trainprint.store.saved_states import ALL_NODES, SavedState, folder_of, state_files, write_states
 from trainprint.store.store import Store, run_path
 from trainprint.verdicts.saved_states import save_judgement

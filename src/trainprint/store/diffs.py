@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from trainprint.core.diff_result import Diff
 from trainprint.core.workload_spec import key_of
-from trainprint.store.records import Json, Record, Run, new_id
+from trainprint.store.columns import Json, Record
+from trainprint.store.records import Run, new_id
 from trainprint.store.store import Store
 
 

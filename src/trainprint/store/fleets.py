@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from trainprint.core.errors import DamagedFileError, StoreError
 from trainprint.store import parquet
+from trainprint.store.columns import TIME, Record
 from trainprint.store.listing import readable
-from trainprint.store.records import TIME, Check, Record
+from trainprint.store.records import Check
 from trainprint.store.store import MAX_RECORD_BYTES, Store
 
 MAX_ROWS = 1_000_000

@@ -13,9 +13,10 @@ import pyarrow as pa
 
 from trainprint.core.errors import DamagedFileError, StoreError, UsageError
 from trainprint.store import claims, parquet, row_copies, snapshots
+from trainprint.store.columns import Record
 from trainprint.store.files import open_files
 from trainprint.store.holds import Hold
-from trainprint.store.records import ID_PATTERN, Check, Record, Run, id_floor
+from trainprint.store.records import ID_PATTERN, Check, Run, id_floor
 
 if TYPE_CHECKING:
     from trainprint.store.run_index import RunIndex

@@ -15,7 +15,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from trainprint.core.errors import DamagedFileError
 from trainprint.digests.value import DIGEST_BYTES
 from trainprint.store import parquet, row_copies
-from trainprint.store.records import Record, Run
+from trainprint.store.columns import Record
+from trainprint.store.records import Run
 from trainprint.store.store import MAX_RECORD_BYTES, Store, hashed_path, run_path
 from trainprint.store.traces import (
     RNG_SCHEMA,
