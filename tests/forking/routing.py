@@ -51,8 +51,8 @@ _LAUNCHERS = (
     "accelerate.commands.accelerate_cli",
 )
 _READ_AT_IMPORT = re.compile(r"(PYTHON|LD_|LC_|G?OMP_|MKL_|OPENBLAS_|NPY_|(PY)?TORCH_|TORCHDYNAMO|CUDA_|_ARGCOMPLETE)")
-# A training has both by default. The servers are unbuffered anyway, and see no GPU.
-_HARMLESS = ("PYTHONUNBUFFERED", "CUBLAS_WORKSPACE_CONFIG")
+# A training has these by default. The servers are unbuffered anyway, and see no GPU.
+_HARMLESS = re.compile(r"PYTHONUNBUFFERED|CUBLAS_WORKSPACE_CONFIG|CUDA_DEVICE_ORDER|NCCL_")
 _OPTIONS_FOR_A_REAL_START = ("shell", "executable", "preexec_fn", "pass_fds")
 _WORKERS_COMMAND = ["sh", "-c", 'exec "$TRAINPRINT_PYTHON" -P -m "${TRAINPRINT_JOB_MODULE:-prefect.engine}"']
 _HERE = Path(__file__).parent
@@ -131,7 +131,7 @@ def _read_source(kind, target, cwd):
 
 def _read_at_import(environment, setup):
     names = [name for name in environment if name in setup["numeric"] or _READ_AT_IMPORT.match(name)]
-    found = {name: environment[name] for name in names if name not in _HARMLESS}
+    found = {name: environment[name] for name in names if not _HARMLESS.match(name)}
     return found | {"PYTHONPATH": split_python_path(environment)[1]}
 
 

@@ -39,6 +39,14 @@ def test_a_variable_that_is_read_at_import_gets_a_real_start(name):
     assert python(IS_FORKED, **{name: "3"}).stdout == "False\n"
 
 
+@pytest.mark.parametrize("command", [("record", "orchestrator=none"), ("guard",)])
+def test_a_script_that_trainprint_starts_is_forked(cli, script, tmp_path, forked_audit, command):
+    """One more variable among those that trainprint sets would otherwise double the time of the suite, unnoticed."""
+    source = f"import sys; open({str(tmp_path / 'answer')!r}, 'w').write(str('torch' in sys.modules))  # import torch"
+    cli(*command, *script(source))
+    assert (tmp_path / "answer").read_text() == "True"
+
+
 @pytest.mark.real_start
 def test_the_marker_gets_a_real_start():
     assert python(IS_FORKED).stdout == "False\n"
