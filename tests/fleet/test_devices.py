@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -264,7 +265,7 @@ def test_a_process_that_outlives_sigkill_is_abandoned_and_drains_unless_a_file_s
     monkeypatch.setattr("trainprint.launch.launchers.SCRIPT_GRACE_SECONDS", 0.1)
     started = time.monotonic()
     try:
-        done = cli("run", SMALL[0], "--", "python", tmp_path / "train.py")
+        done = cli("run", SMALL[0], "--", sys.executable, tmp_path / "train.py")
     finally:
         for pid in spared:
             os.kill(pid, 9)

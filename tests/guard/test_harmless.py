@@ -176,7 +176,7 @@ def test_the_trainings_own_error_passes_through():
 
 @pytest.mark.parametrize(
     "broken",
-    ["calls.digests_of", "checked_step.Replay.check", "guard.NonfiniteWatch.see_step", "reporter.atomic_write"],
+    ["calls.digests_of", "checked_step.Replay.check", "guard.NonfiniteWatch.see_step", "reporter.GuardReport.save"],
 )
 def test_an_error_of_its_own_turns_the_guard_off_aloud(broken, monkeypatch, capsys):
     expected, training = Training().take(3).bits, Training()
