@@ -67,7 +67,8 @@ def _slurm(host):
 
 
 def state(host):
-    return host.run("sinfo", "--noheader", "--format=%T %E").stdout.strip()
+    # An idle node is shown as planned until the backfill scheduler's next round, if a job waited for it in the last.
+    return host.run("sinfo", "--noheader", "--format=%T %E").stdout.strip().replace("planned", "idle")
 
 
 def run_a_job(host, *options):
