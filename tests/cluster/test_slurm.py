@@ -22,6 +22,8 @@ AuthInfo=socket=/run/munge.socket
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/spool
 ProctrackType=proctrack/linuxproc
+# The backfill scheduler would show an idle node as planned for a while after a job has waited for it.
+SchedulerType=sched/builtin
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 SlurmdParameters=config_overrides
@@ -67,8 +69,7 @@ def _slurm(host):
 
 
 def state(host):
-    # An idle node is shown as planned until the backfill scheduler's next round, if a job waited for it in the last.
-    return host.run("sinfo", "--noheader", "--format=%T %E").stdout.strip().replace("planned", "idle")
+    return host.run("sinfo", "--noheader", "--format=%T %E").stdout.strip()
 
 
 def run_a_job(host, *options):

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -233,9 +232,9 @@ def test_a_crash_drains_only_where_a_card_explains_it(cli, script, install, stat
     [(False, ("corrupt", "drain"), "SIGKILL"), (True, ("inconclusive", "retry"), "took no step")],
 )
 def test_a_process_that_outlives_sigkill_is_abandoned_and_drains_unless_a_file_system_holds_it(
-    cli, monkeypatch, tmp_path, waits_for_a_file_system, outcome, words
+    cli, monkeypatch, script, waits_for_a_file_system, outcome, words
 ):
-    (tmp_path / "train.py").write_text(
+    stuck_script = script(
         "import time, torch\n"
         "import trainprint.recorder.recorder as recorder\n"
         "from trainprint.core.places import Device\n"
@@ -260,12 +259,12 @@ def test_a_process_that_outlives_sigkill_is_abandoned_and_drains_unless_a_file_s
     monkeypatch.setattr(psutil.Process, "send_signal", lambda process, number: spared.add(process.pid))
     monkeypatch.setattr(os, "killpg", lambda pid, number: None)
     monkeypatch.setattr(processes, "STUCK_SECONDS", 0.2)
-    # The script was never really killed, so on a busy machine one of its threads may happen to wait for the disk.
+    # The script only sleeps, so the pattern decides whether its wait counts as one for a file system.
     monkeypatch.setattr(processes, "_FILE_SYSTEM_WAIT", re.compile("." if waits_for_a_file_system else "no such wait"))
     monkeypatch.setattr("trainprint.launch.launchers.SCRIPT_GRACE_SECONDS", 0.1)
     started = time.monotonic()
     try:
-        done = cli("run", SMALL[0], "--", sys.executable, tmp_path / "train.py")
+        done = cli("run", SMALL[0], *stuck_script)
     finally:
         for pid in spared:
             os.kill(pid, 9)
